@@ -1,0 +1,5 @@
+import sys
+
+from omni_pipeline.commands import main
+
+sys.exit(main())

@@ -1,0 +1,71 @@
+"""`hift.Ops` as a list of torch calls, for a vocoder that is placed on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from omni_pipeline.backends.builtin.layers import to_numpy
+from omni_pipeline.events import Floats
+
+_ELEMENT_WISE: dict[str, Callable[..., Tensor]] = {
+    "Add": torch.add,
+    "Mul": torch.mul,
+    "Min": torch.minimum,
+    "Sin": torch.sin,
+    "Cos": torch.cos,
+    "Exp": torch.exp,
+    "Elu": functional.elu,
+}
+
+
+class TorchOps:
+    """Values are numbers of [1, channels, time] tensors: the inputs first, then each call's result."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inputs = 0
+        self._calls: list[tuple[Callable[..., Tensor], list[int | Tensor]]] = []
+
+    def input(self, channels: int) -> int:
+        self._inputs += 1
+        return self._inputs - 1
+
+    def conv(self, x: int, weight: Floats, bias: Floats, *, stride: int, padding: int, dilation: int) -> int:
+        return self._call(
+            partial(functional.conv1d, stride=stride, padding=padding, dilation=dilation), x, weight, bias
+        )
+
+    def conv_transpose(self, x: int, weight: Floats, bias: Floats, *, stride: int, padding: int) -> int:
+        return self._call(partial(functional.conv_transpose1d, stride=stride, padding=padding), x, weight, bias)
+
+    def apply(self, name: str, *operands: int | Floats) -> int:
+        return self._call(_ELEMENT_WISE[name], *(each if isinstance(each, int) else each[:, None] for each in operands))
+
+    def leaky_relu(self, x: int, slope: float) -> int:
+        return self._call(partial(functional.leaky_relu, negative_slope=slope), x)
+
+    def reflect_start(self, x: int) -> int:
+        return self._call(lambda y: torch.cat([y[..., 1:2], y], dim=-1), x)
+
+    def compile(self, *outputs: int) -> Callable[..., list[Floats]]:
+        calls = list(enumerate(self._calls, self._inputs))
+        last_use = {each: at for at, (_, operands) in calls for each in operands if isinstance(each, int)}
+
+        def run(*inputs: Floats) -> list[Floats]:
+            values = {at: torch.from_numpy(each).to(self._device)[None] for at, each in enumerate(inputs)}
+            for at, (function, operands) in calls:
+                values[at] = function(*(values[each] if isinstance(each, int) else each for each in operands))
+                values = {key: value for key, value in values.items() if key in outputs or last_use[key] > at}
+            return [to_numpy(values[each][0]) for each in outputs]
+
+        return run
+
+    def _call(self, function: Callable[..., Tensor], *operands: int | Floats) -> int:
+        bound = [each if isinstance(each, int) else torch.tensor(each, device=self._device) for each in operands]
+        self._calls.append((function, bound))
+        return self._inputs + len(self._calls) - 1

@@ -1,0 +1,99 @@
+"""The APM: Whisper's encoder with a cache, and the projector into the LLM."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from omni_pipeline.backends.builtin.layers import Conv, Weights, attend, joined, split_heads, to_numpy
+from omni_pipeline.events import Floats
+from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.minicpm.bundle import MEL_BINS
+
+_EPS = 1e-5
+_MASK_BLOCK = 50  # positions in a second
+
+
+class _Block:
+    def __init__(self, weights: Weights, width: int, heads: int) -> None:
+        self._heads = heads
+        key = weights.tensor("attn.key.weight", width, width)
+        query, value = (weights.pair(f"attn.{name}", width, width) for name in ("query", "value"))
+        self._qkv = joined(query, (key, key.new_zeros(width)), value)
+        self._out = weights.linear("attn.out", width, width)
+        self._widen, self._narrow = weights.linear("mlp.0", -1, width, "erf"), weights.linear("mlp.2", width, -1)
+        self._attention_norm, self._mlp_norm = (weights.norm(name, width, _EPS) for name in ("attn_ln", "mlp_ln"))
+
+    def __call__(self, x: Tensor, cache: Tensor | None, mask: Tensor | None) -> Tensor:
+        """`cache` is [2, heads, positions, size], and ends in the places of `x`."""
+        qkv = split_heads(self._qkv(self._attention_norm(x)), 3 * self._heads).unflatten(0, (3, -1))
+        if cache is None:
+            cache = qkv[1:]
+        else:
+            cache[:, :, -len(x) :] = qkv[1:]
+        x = x + self._out(attend(qkv[0], cache[0], cache[1], mask))
+        return x + self._narrow(self._widen(self._mlp_norm(x)))
+
+
+class WhisperEncoder:
+    """Weights only: the caller holds any cache."""
+
+    def __init__(self, weights: Weights, layers: int, heads: int) -> None:
+        self._positions = weights.tensor("positional_embedding", -1, -1)
+        self.width = width = self._positions.shape[1]
+        self._conv1 = Conv(*weights.pair("conv1", width, MEL_BINS, 3), gelu="erf")
+        self._conv2 = Conv(*weights.pair("conv2", width, width, 3), stride=2, gelu="erf")
+        self._blocks = [_Block(weights.under(f"blocks.{n}"), width, heads) for n in range(layers)]
+        self._norm = weights.norm("ln_post", width, _EPS)
+        self._heads = heads
+
+    def new_cache(self) -> Tensor:
+        shape = (len(self._blocks), 2, self._heads, len(self._positions), self.width // self._heads)
+        return self._positions.new_zeros(shape)
+
+    def convolve(self, mel: Floats) -> Tensor:
+        """[80, frames] -> [ceil(frames / 2), width]"""
+        x = torch.from_numpy(mel).to(self._positions.device).T
+        return self._conv2(pad(self._conv1(pad(x, (0, 0, 1, 1))), (0, 0, 1, 1)))
+
+    def transform(self, x: Tensor, start: int = 0, cache: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        end = start + len(x)
+        x = x + self._positions[start:end]
+        for index, block in enumerate(self._blocks):
+            x = block(x, None if cache is None else cache[index, :, :, :end], mask)
+        return self._norm(x)
+
+
+class Apm:
+    def __init__(self, file: GgufFile, device: torch.device) -> None:
+        weights = Weights(file, device)
+        layers, heads = int(file.key("encoder_layers")), int(file.key("encoder_attention_heads"))
+        self._encoder = WhisperEncoder(weights.under("encoder"), layers, heads)
+        self._pool = int(file.key("audio_pool_step"))
+        self._linear1 = weights.linear("audio_projector.linear1", -1, self._encoder.width)
+        self._linear2 = weights.linear("audio_projector.linear2", -1, file.shape("audio_projector.linear1.weight")[0])
+        self._llm_width = file.shape("audio_projector.linear2.weight")[0]
+        self._cache = self._encoder.new_cache()
+        self._cached = 0
+
+    def reset(self) -> None:
+        self._cached = 0
+
+    def stream(self, mel: Floats, lead: int) -> Floats:
+        x = self._encoder.transform(self._encoder.convolve(mel)[lead:-1], self._cached, self._cache)
+        self._cached += len(x)
+        return self._project(x)
+
+    def clip(self, mel: Floats) -> Floats:
+        x = self._encoder.convolve(mel)
+        blocks = torch.arange(len(x), device=x.device) // _MASK_BLOCK
+        return self._project(self._encoder.transform(x, mask=blocks[None, :] <= blocks[:, None]))
+
+    def _project(self, x: Tensor) -> Floats:
+        count = len(x) // self._pool
+        if not count:
+            return to_numpy(x.new_zeros(0, self._llm_width))
+        # The mean commutes with the second layer, which then has a fifth of the rows.
+        pooled = self._linear1(x[: count * self._pool]).relu_().unflatten(0, (count, self._pool)).mean(1)
+        return to_numpy(self._linear2(pooled))

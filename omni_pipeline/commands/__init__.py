@@ -1,0 +1,64 @@
+"""The command line. Each module has `arguments(parser)` and `run(args) -> exit code`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from omni_pipeline import __version__
+from omni_pipeline.errors import OmniError
+from omni_pipeline.text import one_line
+
+COMMANDS = {
+    "duplex": "hold a conversation, and write its speech, transcript and perf report",
+    "probe": "run one module on the arrays of a conformance case",
+    "download": "fetch the official GGUF release",
+    "synth": "write a bundle of seeded weights in the official layout",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {one_line(message)} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    top = _Parser("omni-pipeline", epilog=f"commands:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter)
+    top.add_argument("--version", action="version", version=__version__)
+    top.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    name = top.parse_args(words[:1] or ["--help"]).command
+    verbose = False
+    try:
+        command = import_module(f"{__name__}.{name}")
+        parser = _Parser(f"omni-pipeline {name}", description=COMMANDS[name], allow_abbrev=False)
+        parser.add_argument("-v", "--verbose", action="store_true", help="show native libraries' logs, and tracebacks")
+        command.arguments(parser)
+        args = parser.parse_args(words[1:])
+        if verbose := args.verbose:
+            logging.basicConfig(format="%(threadName)s: %(message)s")
+            logging.getLogger("omni_pipeline").setLevel(logging.DEBUG)
+        return int(command.run(args))
+    except (OmniError, OSError) as error:
+        if verbose:
+            traceback.print_exc()
+        print(f"error: {one_line(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        exit_now(signal.SIGINT)
+
+
+def exit_now(signal_number: int) -> NoReturn:
+    """Leave without waiting for stage threads, which may be seconds deep in native code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(128 + signal_number)

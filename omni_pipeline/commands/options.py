@@ -1,0 +1,67 @@
+"""The flags that stand for settings, shared by the commands that load a model."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from omni_pipeline.config import Choice, load_settings
+from omni_pipeline.settings import Settings
+
+
+class _Choose(argparse.Action):
+    """Notes which flag set which setting, so that a refusal can name both."""
+
+    def __init__(self, *args: Any, names: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._names = names
+
+    def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, flag: str | None = None) -> None:
+        names = self._names
+        if not names:
+            name, equals, value = value.partition("=")
+            if not equals:
+                parser.error(f"{flag} takes NAME=VALUE, not {name!r}")
+            names = [name.strip()]
+        args.choices = [
+            *args.choices,
+            *(Choice(name, self.const if self.nargs == 0 else value, str(flag)) for name in names),
+        ]
+
+
+def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True) -> None:
+    group = parser.add_argument_group("settings (a flag over a variable, over the file, over the default)")
+    parser.set_defaults(choices=[])
+
+    def flag(flags: str, names: str, metavar: str | None, text: str) -> None:
+        shape: dict[str, Any] = {"metavar": metavar} if metavar else {"nargs": 0, "const": False}
+        group.add_argument(*flags.split(), action=_Choose, names=names.split(), dest="choices", help=text, **shape)
+
+    group.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
+    flag("-m --model", "model", "LLM.gguf", "MiniCPM-o's LLM file or its folder; the other files are found beside it")
+    flag("--backend", "backend", "NAME", "builtin")
+    flag("--device", "device", "DEVICE", "auto (default), cpu, cuda[:N], npu[:N] or gpu[:N]")
+    flag("-t --threads", "threads", "N", "CPU threads of each stage (default: the CPUs available, 16 at most)")
+    flag("--t2w-threads", "stages.flow.threads stages.vocoder.threads", "N", "CPU threads of flow and vocoder")
+    flag("--numa-node", "numa_node", "N|auto|off", "the node to run on (default: auto)")
+    flag("-c --ctx-size", "context", "N", "the LLM's context (default: 4096; 0: the model's own)")
+    flag("-ngl --n-gpu-layers", "gpu_layers", "N", "LLM layers on the device (default: all)")
+    if conversation:
+        flag("--tts-queue", "stages.tts.queue", "N", "depth of the queue from LLM to TTS (default: 16; 1 is lockstep)")
+        flag("--ref-audio", "ref_audio", "FILE", "the reference voice in the system prompt")
+        flag("--seed", "seed", "N", "seed of all sampling and noise (default: 42)")
+        flag("--no-tts", "speech", None, "text only")
+        flag("--no-vision", "vision", None, "sound only")
+    flag("--set", "", "NAME=VALUE", "any setting by its dotted name, such as stages.flow.queue=2")
+
+
+def read_settings(args: argparse.Namespace) -> Settings:
+    return load_settings(args.config, args.choices)
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"should be a whole number, not {text!r}")
+    return int(text)

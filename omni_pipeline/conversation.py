@@ -1,0 +1,100 @@
+"""One conversation: frames go in, events come out."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.events import INPUT_RATE, Frame
+from omni_pipeline.framing import Framer
+from omni_pipeline.recipe import Recipe
+from omni_pipeline.runtime.run import Run
+from omni_pipeline.runtime.stage import Event
+
+_LONGEST_FINISH_S = 120  # of silence fed after the input, to a model that will not stop talking
+
+
+class Conversation:
+    """Made by `Engine.start`. Every queue is bounded, so feed it on one thread and read `events` on another.
+
+    `play` does the feeding on a thread of its own. `interrupt` and `close` may come from any thread.
+    """
+
+    def __init__(self, run: Run, recipe: Recipe) -> None:
+        self._run, self._recipe = run, recipe
+        self._framer = Framer(recipe.frame_samples)
+        self._frames = 0
+        self._pace_ms = 0.0  # between frames
+
+    def push(self, frame: Frame) -> None:
+        """Add input of any length. Waits while the first queues are full; nothing is ever dropped."""
+        if frame.pictures and not self._recipe.sees:
+            raise OmniError(f"this {self._recipe.name} engine has no vision, so it cannot take pictures")
+        for whole in self._framer.add(frame):
+            self._send(whole)
+
+    def end(self, finish_reply: bool = True) -> None:
+        """There is no more input. A reply under way is finished on silence, unless `finish_reply` is false."""
+        for whole in self._framer.flush():
+            self._send(whole)
+        silence = Frame(np.zeros(self._recipe.frame_samples, np.float32))
+        for _ in range(_LONGEST_FINISH_S * INPUT_RATE // len(silence.sound) if finish_reply else 0):
+            self._run.barrier(self._recipe.decider)
+            if not self._recipe.reply_open():
+                break
+            self._send(silence)
+        self._run.end()
+
+    def play(self, frames: Iterable[Frame], interval_ms: float = 1000, finish_reply: bool = True) -> None:
+        """Push `frames` in the background, a second of input every `interval_ms` (0: unpaced), then `end`."""
+        self._pace_ms = interval_ms * self._recipe.frame_samples / INPUT_RATE
+
+        def feed() -> None:
+            try:
+                for frame in frames:
+                    self.push(frame if self._recipe.sees else replace(frame, pictures=()))
+                self.end(finish_reply)
+            except OmniError as error:
+                self._run.stop(error)
+            except BaseException as error:
+                failure = OmniError(f"reading the input failed: {type(error).__name__}: {error}")
+                failure.__cause__ = error
+                self._run.stop(failure)
+
+        threading.Thread(target=feed, name="omni-input", daemon=True).start()
+
+    def events(self) -> Iterator[Event]:
+        """Every event until the conversation is over. Raises `OmniError` if it ended in a failure."""
+        return self._run.events()
+
+    def interrupt(self) -> None:
+        """Discard the speech that has not been read yet, and make the model listen."""
+        self._run.interrupt()
+
+    def queue_fill(self) -> dict[str, int]:
+        """For each stage, the items that wait for it or that it is working on."""
+        return self._run.fill()
+
+    def close(self) -> None:
+        """Stop now, without draining."""
+        self._run.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, frame: Frame) -> None:
+        timeline = self._run.timeline
+        # A paced frame counts from when it was due, so that full queues show as latency.
+        due = self._frames * self._pace_ms if self._pace_ms else timeline.now()
+        self._run.sleep_until(due)
+        self._frames += 1
+        timeline.record("input", "wait", self._frames, due)
+        self._run.push(frame, self._frames)

@@ -1,0 +1,94 @@
+"""A loaded model, ready to hold one conversation after another."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from threadpoolctl import ThreadpoolController
+
+from omni_pipeline.backends import open_backend
+from omni_pipeline.conversation import Conversation
+from omni_pipeline.errors import OmniError
+from omni_pipeline.media.recording import read_voice
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.recipe import minicpm_recipe
+from omni_pipeline.recipe import Recipe
+from omni_pipeline.runtime.pipeline import Pipeline
+from omni_pipeline.runtime.timeline import Span, Timeline
+from omni_pipeline.settings import Settings
+
+_SWITCH_INTERVAL_S = 1e-4
+
+
+class Engine:
+    """Made by `open_engine`. Close it, or use it in a `with` block."""
+
+    def __init__(self, recipe: Recipe, settings: Settings, progress: Callable[[str], None] = lambda _: None) -> None:
+        self.settings = settings
+        self._recipe = recipe
+        self._pipeline = Pipeline(recipe.nodes, settings.event_queue)
+        share_process()
+        began = time.perf_counter()
+        self._pipeline.open(progress)
+        self._load_s = time.perf_counter() - began
+
+    def describe(self) -> dict[str, Any]:
+        """What is loaded and where it runs, as it appears in a report."""
+        recipe = self._recipe
+        stages = {
+            node.name: {
+                "queue": node.queue,
+                "device": node.placement.device,
+                "threads": node.placement.threads,
+                "cpus": node.placement.cpus and sorted(node.placement.cpus),
+            }
+            for node in recipe.nodes
+        }
+        return {
+            "engine": recipe.name,
+            "facts": dict(recipe.facts),
+            "stages": stages,
+            "frame_samples": recipe.frame_samples,
+            "output_rate": recipe.output_rate,
+            "load_s": round(self._load_s, 3),
+        }
+
+    def start(self, observer: Callable[[Span], None] | None = None) -> Conversation:
+        """Reset the stages and feed the system prompt. `observer` gets every span, on the stages' threads."""
+        run = self._pipeline.start(Timeline())
+        if self._recipe.prompt is not None:
+            run.push(self._recipe.prompt, frame=0)
+            run.barrier(self._recipe.nodes[-1].name)
+        run.timeline.start(observer)
+        return Conversation(run, self._recipe)
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open_engine(settings: Settings | None = None, progress: Callable[[str], None] = lambda _: None) -> Engine:
+    """Check the files and devices, then load and warm up every stage. `progress` is told of each step."""
+    settings = settings or Settings()
+    if settings.model is None:
+        raise OmniError("no model was given: pass -m, or set `model`")
+    voice = read_voice(settings.ref_audio) if settings.ref_audio else None
+    return Engine(minicpm_recipe(Bundle(settings.model), open_backend(settings), settings, voice), settings, progress)
+
+
+def share_process() -> None:
+    """Keep the stages out of each other's way. Both changes hold for the whole process."""
+    # A stage retakes the GIL after every native call, and by default would wait 5 ms for a busy thread each time.
+    sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_S))
+    # numpy's products here are tiny, and its pool is neither pinned nor asleep when idle.
+    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+        if "torch" not in library.filepath:
+            library.set_num_threads(1)

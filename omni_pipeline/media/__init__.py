@@ -1,0 +1,1 @@
+"""Sound, pictures and video as people save them."""

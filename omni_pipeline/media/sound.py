@@ -1,0 +1,92 @@
+"""A file's sound as a stream of mono 16 kHz samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+import av
+import av.error
+import numpy as np
+import soxr
+from numpy.typing import NDArray
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.media.container import open_media, wav_is_cut_short
+
+_SILENT_CHANNEL = 0.03  # of the loudest channel's energy: 15 dB under it
+_INVERTED = -0.5  # correlation with the loudest channel
+_LOUDEST_SAMPLE = 64.0  # float files may pass 1 by some headroom, but not by this
+
+
+class SoundTrack:
+    """Decodes the track once to check it, so that a bad file is refused before any model loads."""
+
+    def __init__(self, path: Path, name: object, longest_s: float) -> None:
+        self._path, self._name = path, name
+        self.seconds = 0.0
+        self.damaged = False
+        covariances: dict[int, NDArray[np.float64]] = {}  # by channel count, which can change within a track
+        for rate, block in self._decode():
+            if not np.isfinite(block).all():
+                raise OmniError(f"{name}: it holds NaN or infinite samples, near {self.seconds:.1f} s")
+            if np.abs(block).max() > _LOUDEST_SAMPLE:
+                raise OmniError(f"{name}: its float samples lie far outside -1 to 1; scale them first")
+            self.seconds += block.shape[1] / rate
+            check_length(self.seconds, longest_s, name)
+            wide = block.astype(np.float64)
+            covariances[len(block)] = covariances.get(len(block), 0.0) + wide @ wide.T
+        self.damaged |= wav_is_cut_short(path)
+        self._mixes = {channels: _mix(covariance) for channels, covariance in covariances.items()}
+
+    def __iter__(self) -> Iterator[Floats]:
+        for rate, blocks in groupby(self._decode(), lambda item: item[0]):
+            mono = (self._mixes[len(block)] @ block for _, block in blocks)
+            if rate == INPUT_RATE:
+                yield from mono
+            else:
+                resampler = soxr.ResampleStream(rate, INPUT_RATE, 1)
+                yield from map(resampler.resample_chunk, mono)
+                yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+
+    def _decode(self) -> Iterator[tuple[int, Floats]]:
+        """The rate and [channels, samples] of each block."""
+        with open_media(self._path, self._name) as container:
+            stream = container.streams.best("audio")
+            for packet in container.demux(stream) if stream else ():
+                try:
+                    frames = packet.decode()
+                except av.error.InvalidDataError:
+                    self.damaged = True
+                    continue
+                self.damaged |= packet.is_corrupt and not container.format.name.startswith("wav")
+                for frame in frames:
+                    if isinstance(frame, av.AudioFrame) and frame.samples:
+                        yield frame.sample_rate, _to_float(frame)
+
+
+def check_length(seconds: float, longest_s: float, name: object) -> None:
+    if seconds > longest_s:
+        limit = f"{longest_s / 3600:g} hours" if longest_s >= 3600 else f"{longest_s:g} s"
+        raise OmniError(f"{name}: longer than the limit of {limit}")
+
+
+def _to_float(frame: av.AudioFrame) -> Floats:
+    values = frame.to_ndarray()
+    if not frame.format.is_planar:
+        values = values.reshape(frame.samples, -1).T
+    if values.dtype.kind == "f":
+        return values.astype(np.float32)
+    half = 2.0 ** (8 * values.itemsize - 1)
+    return np.asarray(values / half - (values.dtype.kind == "u"), np.float32)
+
+
+def _mix(covariance: NDArray[np.float64]) -> Floats:
+    """Each channel's weight. A plain mean would weaken speech on one channel, and cancel an inverted pair."""
+    energy = covariance.diagonal()
+    loudest = int(energy.argmax())
+    used = energy >= _SILENT_CHANNEL * energy[loudest]
+    inverted = covariance[loudest] < _INVERTED * np.sqrt(energy * energy[loudest])
+    return np.asarray(np.where(inverted, -1, 1) * used / used.sum(), np.float32)

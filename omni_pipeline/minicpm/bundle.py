@@ -1,0 +1,95 @@
+"""The files of the official GGUF release: finding them, and checking them before anything loads."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.gguf_file import GgufFile
+
+LLM_FILE = "MiniCPM-o-4_5-F16.gguf"
+FILES = {
+    "audio": "audio/MiniCPM-o-4_5-audio-F16.gguf",
+    "vision": "vision/MiniCPM-o-4_5-vision-F16.gguf",
+    "tts": "tts/MiniCPM-o-4_5-tts-F16.gguf",
+    "projector": "tts/MiniCPM-o-4_5-projector-F16.gguf",
+    "encoder": "token2wav-gguf/encoder.gguf",
+    "flow_matching": "token2wav-gguf/flow_matching.gguf",
+    "flow_extra": "token2wav-gguf/flow_extra.gguf",
+    "hifigan2": "token2wav-gguf/hifigan2.gguf",
+    "prompt_cache": "token2wav-gguf/prompt_cache.gguf",
+}
+TOKENIZER_CONFIG = "tokenizer_config.json"
+WEIGHTS_KEY = "omni_pipeline.weights"  # a label that `synth` puts in its files, and reports repeat
+
+MEL_BINS = 80
+END_CODE = 6561  # speech codes lie below it
+AUDIO_BOS = 151687  # a row of the TTS's emb_text, unrelated to the LLM's token of that number
+
+
+class Bundle:
+    """A file is opened, and checked to be whole, when it is first asked for."""
+
+    def __init__(self, model: Path) -> None:
+        self.llm_path = _find_llm(model) if model.is_dir() else model
+        self.folder = self.llm_path.parent
+        self._files: dict[str, GgufFile] = {}
+
+    @cached_property
+    def llm(self) -> GgufFile:
+        return GgufFile(self.llm_path)
+
+    def __getitem__(self, part: str) -> GgufFile:
+        if part not in self._files:
+            self._files[part] = GgufFile(self.folder / FILES[part])
+        return self._files[part]
+
+    @property
+    def ode_steps(self) -> int:
+        cache, blocks = self["prompt_cache"], self["flow_matching"].count("estimator.blocks.")
+        slots = cache.expect("prompt_cache.estimator_cnn_cache", 2, -1, 2, -1)[1]
+        stated = cache.meta.get("mtmd.prompt_cache.n_timesteps", slots // blocks)
+        if slots != stated * blocks:
+            raise cache.error(f"does not match the flow: {slots} cached states for {stated} steps of {blocks} blocks")
+        return slots // blocks
+
+    def check(self, *, vision: bool, speech: bool, ode_steps: int | None = None) -> None:
+        """Refuse a missing, damaged or mismatched file now, not after 16 GB of others have loaded."""
+        architecture = self.llm.meta.get("general.architecture")
+        if architecture != "qwen3":
+            raise self.llm.error(f"not MiniCPM-o 4.5's LLM: its architecture is {architecture}, not qwen3")
+        tokens, width = self.llm.expect("token_embd.weight", -1, -1)
+        self["audio"].expect("audio_projector.linear2.weight", width, -1)
+        if vision:
+            self["vision"].expect("resampler.proj.weight", width, -1)
+        if speech:
+            self._check_tts(tokens, width)
+            self._check_token2wav(ode_steps)
+
+    def _check_tts(self, tokens: int, llm_width: int) -> None:
+        tts = self["tts"]
+        _, width = tts.expect("emb_code.0.weight", END_CODE + 1, -1)
+        tts.expect("head_code.0.weight", width, END_CODE + 1)
+        if tts.expect("emb_text.weight", -1, width)[0] < max(tokens, AUDIO_BOS + 1):
+            raise tts.error("does not match the other model files: emb_text.weight has too few rows")
+        self["projector"].expect("linear1.weight", -1, llm_width)
+        self["projector"].expect("linear2.weight", width, -1)
+
+    def _check_token2wav(self, ode_steps: int | None) -> None:
+        _, width = self["flow_extra"].expect("input_embedding.weight", END_CODE, -1)
+        self["encoder"].expect("embed.out.0.weight", width, width)
+        self["flow_matching"].expect("estimator.in_proj.weight", -1, 4 * MEL_BINS)
+        self["flow_matching"].shape("estimator.blocks.0.attn.to_q.weight")
+        self["hifigan2"].expect("conv_pre.weight", -1, MEL_BINS, -1)
+        if self.ode_steps != (ode_steps or self.ode_steps):
+            raise self["prompt_cache"].error(f"made for {self.ode_steps} ODE steps, but ode_steps is {ode_steps}")
+
+
+def _find_llm(folder: Path) -> Path:
+    found = sorted(folder.glob("*.gguf"))
+    if folder / LLM_FILE in found or not found:
+        return folder / LLM_FILE
+    if len(found) > 1:
+        raise OmniError(f"{folder} holds several models ({', '.join(path.name for path in found)}): name one with -m")
+    return found[0]

@@ -1,0 +1,90 @@
+"""What MiniCPM-o needs from a backend. A backend only computes; arrays cross as float32 numpy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from omni_pipeline.events import Floats
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.runtime.placement import Placement
+
+
+class VisionEncoder(Protocol):
+    def encode(self, pixels: Floats) -> Floats:
+        """Normalised [3, height, width] in whole patches -> [queries, LLM width]."""
+
+
+class AudioEncoder(Protocol):
+    def stream(self, mel: Floats, lead: int) -> Floats:
+        """One chunk, which attends to the cache and joins it: [80, frames] -> [10, LLM width].
+
+        The first `lead` positions after the convolutions, and the last one, are only context.
+        """
+
+    def clip(self, mel: Floats) -> Floats:
+        """Up to 30 s under the block mask, leaving the cache alone: [80, frames] -> [n, LLM width]."""
+
+    def reset(self) -> None:
+        """Empty the cache."""
+
+
+class Decoder(Protocol):
+    """A causal transformer and its cache: the LLM and the TTS both."""
+
+    capacity: int  # positions that the cache can hold
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        """The input rows for these tokens."""
+
+    def feed(self, rows: Floats, *, logits: bool = True, hidden: bool = False) -> None:
+        """Append [n, width] to the cache, computing what is asked for at the last position only."""
+
+    def logits(self) -> Floats: ...
+
+    def hidden(self) -> Floats:
+        """The output of the final norm."""
+
+    def forget(self, first: int, count: int) -> None:
+        """Evict a range of positions and move the later ones back."""
+
+    def reset(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LanguageModel(Decoder, Protocol):
+    def tokenize(self, text: str) -> list[int]:
+        """Plain text: nothing in it becomes a control token."""
+
+
+class Flow(Protocol):
+    def run(self, codes: Sequence[int], noise: Floats, final: bool) -> Floats:
+        """One window, look-ahead included, from the ODE's starting point [80, T] to mel [80, T]."""
+
+    def reset(self) -> None:
+        """Return to the prompt cache."""
+
+
+class Vocoder(Protocol):
+    def run(self, mel: Floats, noise: Floats, source_tail: Floats) -> tuple[Floats, Floats]:
+        """Mel [80, F] and noise [480 F, 9] -> the waveform and its source signal, [480 F] each.
+
+        `source_tail`, which may be empty, replaces the start of the source.
+        """
+
+
+class Backend(Protocol):
+    """Each method runs on the thread of the stage that will use its result, and binds that thread's device."""
+
+    def vision(self, bundle: Bundle, placement: Placement) -> VisionEncoder: ...
+
+    def audio(self, bundle: Bundle, placement: Placement) -> AudioEncoder: ...
+
+    def llm(self, bundle: Bundle, placement: Placement) -> LanguageModel: ...
+
+    def tts(self, bundle: Bundle, placement: Placement) -> Decoder: ...
+
+    def flow(self, bundle: Bundle, placement: Placement) -> Flow: ...
+
+    def vocoder(self, bundle: Bundle, placement: Placement) -> Vocoder: ...

@@ -1,0 +1,42 @@
+"""MiniCPM-o 4.5 as a pipeline."""
+
+from __future__ import annotations
+
+from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.minicpm import stages
+from omni_pipeline.minicpm.bundle import TOKENIZER_CONFIG, WEIGHTS_KEY, Bundle
+from omni_pipeline.minicpm.interfaces import Backend
+from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
+from omni_pipeline.recipe import Link, Recipe, wire
+from omni_pipeline.settings import Settings
+
+
+def minicpm_recipe(bundle: Bundle, backend: Backend, settings: Settings, voice: Floats | None) -> Recipe:
+    bundle.check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
+    parts = backend, bundle, settings
+    llm = stages.LlmStage(*parts)
+    links = {"vpm": Link(stages.VpmStage(*parts))} if settings.vision else {}
+    links["apm"] = Link(stages.ApmStage(*parts))
+    links["llm"] = Link(llm, ("apm", "vpm") if settings.vision else ("apm",))
+    if settings.speech:
+        links["tts"] = Link(stages.TtsStage(*parts), ("llm",), perishable=True)
+        links["flow"] = Link(stages.FlowStage(*parts), ("tts",), perishable=True)
+        links["vocoder"] = Link(stages.VocoderStage(*parts), ("flow",), perishable=True)
+    listed = (bundle.folder / TOKENIZER_CONFIG).exists()
+    return Recipe(
+        name="minicpm-o-4.5",
+        nodes=wire(links, settings),
+        frame_samples=INPUT_RATE,
+        output_rate=OUTPUT_RATE,
+        sees=settings.vision,
+        decider="llm",
+        reply_open=lambda: llm.dialogue.turn_open,
+        prompt=stages.Prompt(voice),
+        facts={
+            "backend": settings.backend,
+            "model": str(bundle.llm_path),
+            "weights": str(bundle.llm.meta.get(WEIGHTS_KEY, "as given")),
+            "reference voice": str(settings.ref_audio or "none"),
+            "forbidden tokens": TOKENIZER_CONFIG if listed else "by rule",
+        },
+    )

@@ -1,0 +1,55 @@
+"""Pictures to LLM embeddings: the VPM's sizes and slices."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from omni_pipeline.events import Floats, Picture
+from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.minicpm.interfaces import VisionEncoder
+
+
+class Sight:
+    def __init__(self, file: GgufFile, encoder: VisionEncoder) -> None:
+        self.side = int(file.key("clip.vision.image_size"))
+        self.patch = int(file.key("clip.vision.patch_size"))
+        self._mean = np.asarray(file.key("clip.vision.image_mean"), np.float32)
+        self._deviation = np.asarray(file.key("clip.vision.image_std"), np.float32)
+        self._encoder = encoder
+
+    def encode(self, tile: Image.Image) -> Floats:
+        pixels = (np.asarray(tile, np.float32) / 255 - self._mean) / self._deviation
+        return self._encoder.encode(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
+
+    def tiles(self, picture: Picture, max_slices: int) -> list[Image.Image]:
+        """The overview, then the slices row by row."""
+        image = Image.fromarray(picture)
+        tiles = [image.resize(self._fit(*image.size), Image.Resampling.BICUBIC)]
+        columns, rows = self._grid(*image.size, max_slices)
+        if columns * rows > 1:
+            width, height = self._fit(_snap(image.width, columns) / columns, _snap(image.height, rows) / rows)
+            whole = image.resize((columns * width, rows * height), Image.Resampling.BICUBIC)
+            corners = [(column * width, row * height) for row in range(rows) for column in range(columns)]
+            tiles += [whole.crop((x, y, x + width, y + height)) for x, y in corners]
+        return tiles
+
+    def _fit(self, width: float, height: float) -> tuple[int, int]:
+        """About side x side pixels in whole patches, at the same aspect ratio."""
+        ratio = width / height
+        fitted = int(self.side / math.sqrt(ratio))
+        return _snap(int(fitted * ratio), self.patch), _snap(fitted, self.patch)
+
+    def _grid(self, width: int, height: int, max_slices: int) -> tuple[int, int]:
+        ideal = min(math.ceil(width * height / self.side**2), max_slices)
+        if ideal <= 1:
+            return 1, 1
+        counts = [count for count in (ideal - 1, ideal, ideal + 1) if 1 < count <= max_slices]
+        grids = [(across, count // across) for count in counts for across in range(1, count + 1) if not count % across]
+        return min(grids, key=lambda grid: abs(math.log(width / height) - math.log(grid[0] / grid[1])))
+
+
+def _snap(value: float, step: int) -> int:
+    return max(round(value / step) * step, step)

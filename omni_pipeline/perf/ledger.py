@@ -1,0 +1,124 @@
+"""Turns a conversation's spans and events into the records of upstream's two report formats."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+
+from omni_pipeline.events import Decision, Speech
+from omni_pipeline.runtime.timeline import Span
+
+Record = dict[str, Any]
+
+_TEXT_BYTES = 80
+_CHUNK_FIELDS = {"vpm": "vpm_ms", "apm": "apm_ms", "prefill": "llm_prefill_ms", "llm": "cost_llm_ms"}
+
+
+class Ledger:
+    """Give it every span that ended before an event, then the event. It keeps only unfinished work."""
+
+    def __init__(self) -> None:
+        self._pushed: dict[int, float] = {}
+        self._costs: defaultdict[int, dict[str, float]] = defaultdict(
+            lambda: dict.fromkeys(_CHUNK_FIELDS.values(), 0.0)
+        )
+        self._token2wav: dict[str, deque[Span]] = {"flow": deque(), "vocoder": deque()}
+        self._last_done_ms = self._tts_ms = self._tts_total_ms = self._token2wav_total_ms = 0.0
+        self._tts_calls = self._samples = 0
+        self._wav = (0, -1)  # the last chunk's frame, and its number within that frame
+        self.frames_pushed = self.frames_done = 0
+
+    def span(self, span: Span) -> Record | None:
+        """A `tts` record of stage_timing.jsonl, if this span completes one."""
+        if span.stage == "input":
+            self._pushed[span.frame] = span.start_ms
+            self.frames_pushed += 1
+        elif span.stage in self._token2wav:
+            self._token2wav[span.stage].append(span)
+        elif span.kind == "compute" and span.stage == "tts":
+            return self._tts(span)
+        elif span.kind == "compute" and span.frame > self.frames_done:
+            self._costs[span.frame][_CHUNK_FIELDS["prefill" if span.label == "prefill" else span.stage]] += span.ms
+        return None
+
+    def decision(self, event: Decision) -> tuple[Record, Record]:
+        """A frame of perf_report.json, and its `chunk` record."""
+        pushed, text = self._pushed.pop(event.frame), event.text.encode()
+        costs = {name: round(ms, 3) for name, ms in self._costs[event.frame].items()}
+        del self._costs[event.frame]
+        frame = {
+            "user_seq": event.frame,
+            "frame_id": event.frame,
+            "t_push_ms": round(pushed, 3),
+            "t_done_ms": round(event.time_ms, 3),
+            "ok": True,
+            "is_speak": event.state != "listen",
+            "is_idle": event.state == "idle",
+            "speak_turn_id": event.turn,
+            "ms_decode": round(event.time_ms - max(pushed, self._last_done_ms), 3),
+            "ms_total": round(event.time_ms - pushed, 3),
+            "n_past_after": event.positions,
+            "text_len": len(text),
+            "text": text[:_TEXT_BYTES].decode(errors="ignore"),
+        }
+        self._last_done_ms, self.frames_done = event.time_ms, event.frame
+        return frame | costs, {"event": "chunk", "cnt": event.frame} | costs
+
+    def speech(self, event: Speech) -> tuple[Record, Record]:
+        """An audio chunk of perf_report.json, and its `t2w` record."""
+        (flow_ms, waited_ms), (vocoder_ms, _) = (self._claim(stage, event.frame) for stage in self._token2wav)
+        count = len(event.samples)
+        self._token2wav_total_ms += flow_ms + vocoder_ms
+        self._wav = (event.frame, self._wav[1] + 1 if self._wav[0] == event.frame else 0)
+        shared = {
+            "src_cnt": event.frame,
+            "n_samples": count,
+            "sample_rate": event.rate,
+            "is_final": event.final,
+            "token2wav_ms": round(flow_ms + vocoder_ms, 3),
+            "flow_ms": round(flow_ms, 3),
+            "vocoder_ms": round(vocoder_ms, 3),
+            "first_sample": self._samples,
+        }
+        self._samples += count
+        chunk = {
+            "t_complete_ms": round(event.time_ms, 3),
+            "duration_s": round(count / event.rate, 4),
+            "audio_turn_id": event.turn,
+            "rms": round(float(np.sqrt(np.square(event.samples).sum() / max(count, 1))), 5),
+        }
+        timing = {
+            "event": "t2w",
+            "wav": f"wav_{1000 * event.frame + self._wav[1]}.wav",
+            "duration_ms": round(1000 * count / event.rate, 3),
+            "t2w_queue_wait_ms": round(waited_ms, 3),
+            "speak_t2w_acc_ms": round(self._token2wav_total_ms, 3),
+        }
+        return chunk | shared, timing | shared
+
+    def _tts(self, span: Span) -> Record | None:
+        self._tts_ms += span.ms
+        if span.label != "result":
+            return None
+        ms, self._tts_ms = self._tts_ms, 0.0
+        self._tts_total_ms += ms
+        self._tts_calls += 1
+        return {
+            "event": "tts",
+            "chunk_idx": self._tts_calls - 1,
+            "src_cnt": span.frame,
+            "tts_ms": round(ms, 3),
+            "speak_tts_acc_ms": round(self._tts_total_ms, 3),
+        }
+
+    def _claim(self, stage: str, frame: int) -> tuple[float, float]:
+        """Compute and queue wait up to the stage's next result for this frame. Discarded work is charged too."""
+        spans, totals = self._token2wav[stage], defaultdict[str, float](float)
+        while spans and spans[0].frame <= frame:
+            span = spans.popleft()
+            totals[span.kind] += span.ms
+            if span.frame == frame and span.label == "result":
+                break
+        return totals["compute"], totals["wait"]

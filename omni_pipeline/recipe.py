@@ -1,0 +1,39 @@
+"""What an engine supplies to run on the shared runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from omni_pipeline.placing import place
+from omni_pipeline.runtime.stage import Node, Stage
+from omni_pipeline.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    nodes: list[Node]
+    frame_samples: int  # the first stages get frames of exactly this length
+    output_rate: int
+    sees: bool
+    decider: str  # the stage that yields each frame's Decision
+    reply_open: Callable[[], bool]  # asked while the decider is idle: would more input finish a reply?
+    prompt: object = None  # goes through the stages ahead of each conversation's first frame
+    facts: Mapping[str, str] = field(default_factory=dict)  # for the start-up lines and the report
+
+
+class Link(NamedTuple):
+    stage: Stage
+    sources: tuple[str, ...] = ()
+    perishable: bool = False
+
+
+def wire(links: Mapping[str, Link], settings: Settings) -> list[Node]:
+    """Give each stage the queue and the placement that the settings name for it."""
+    placements = place(settings, links)
+    return [
+        Node(name, link.stage, link.sources, settings.stage(name).queue, placements[name], link.perishable)
+        for name, link in links.items()
+    ]

@@ -1,0 +1,165 @@
+"""A conversation's five output files."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tempfile
+import wave
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omni_pipeline.engine import Engine
+from omni_pipeline.errors import OmniError
+from omni_pipeline.events import Decision, Speech
+from omni_pipeline.perf.host import describe_host, peak_memory_mb, versions
+from omni_pipeline.perf.ledger import Ledger, Record
+from omni_pipeline.perf.spool import Spool, write_json
+from omni_pipeline.perf.trace import Trace
+from omni_pipeline.runtime.stage import Event
+from omni_pipeline.runtime.timeline import Span
+from omni_pipeline.text import one_line
+
+REPORT_VERSION = 1
+REPLY, TRANSCRIPT, REPORT, TIMING, TRACE = FILES = (
+    "reply.wav",
+    "transcript.txt",
+    "perf_report.json",
+    "stage_timing.jsonl",
+    "trace.json",
+)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OmniError(f"cannot write to {folder}: {error.strerror or error}") from None
+
+
+def check_destination(folder: Path, report: Path, inputs: Iterable[Path]) -> None:
+    """Refuse, before any model loads, a place that cannot be written or that holds an input."""
+    for place in {folder, report.parent}:
+        with _writing(place):
+            place.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=place).close()
+    others = [folder / name for name in FILES if name != REPORT]
+    if report.is_dir() or report.resolve() in [path.resolve() for path in others]:
+        raise OmniError(f"--out-json {report} is a folder, or another of the output files")
+    for path in inputs:
+        if any(path.exists() and output.exists() and path.samefile(output) for output in (*others, report)):
+            raise OmniError(f"{path} is an input, and would be overwritten: choose another -o")
+
+
+class Recorder:
+    """The speech, the transcript and the stage timings are valid after every event; `close` writes the rest."""
+
+    def __init__(self, engine: Engine, folder: Path, report: Path, interval_ms: int) -> None:
+        self._folder, self._report, self._interval_ms = folder, report, interval_ms
+        self._settings = engine.settings
+        self._engine: dict[str, Any] = engine.describe()
+        self._arrived: deque[Span] = deque()
+        self.ledger = Ledger()
+        self._trace = Trace(self._engine["stages"])
+        self._digest = hashlib.sha256()
+        self._line: object = None  # whose turn the transcript's open line is
+        self._files = ExitStack()
+        with _writing(folder):
+            for stale in (report, folder / TRACE):
+                stale.unlink(missing_ok=True)
+            self._wav_file = self._files.enter_context((folder / REPLY).open("wb"))
+            self._wav = self._files.enter_context(wave.open(self._wav_file, "wb"))  # noqa: SIM115
+            self._wav.setparams((1, 2, self._engine["output_rate"], 0, "NONE", ""))
+            self._wav.writeframes(b"")
+            self._transcript = self._files.enter_context((folder / TRANSCRIPT).open("w", encoding="utf-8"))
+            self._timing = self._files.enter_context((folder / TIMING).open("w", encoding="utf-8"))
+            self._frames, self._chunks, self._spans, self._events = (Spool(folder) for _ in range(4))
+            for row in self._trace.header():
+                self._events.add(row)
+
+    def observe(self, span: Span) -> None:
+        """For the stages' threads: the work is left to the thread that calls `record`."""
+        self._arrived.append(span)
+
+    def record(self, event: Event) -> Record | None:
+        """Write an event down, and return its record in the perf report."""
+        record = None
+        with _writing(self._folder):
+            self._take_spans()
+            if isinstance(event, Decision):
+                record, timing = self.ledger.decision(event)
+                self._frames.add(record)
+                self._timing.write(json.dumps(timing) + "\n")
+                self._transcribe("assistant", event.turn, event.text)
+            elif isinstance(event, Speech):
+                pcm = (np.clip(event.samples, -1, 1) * 32767).astype("<i2").tobytes()
+                self._wav.writeframes(pcm)
+                self._digest.update(pcm)
+                record, timing = self.ledger.speech(event)
+                self._chunks.add(record)
+                self._timing.write(json.dumps(timing) + "\n")
+            for file in (self._wav_file, self._transcript, self._timing):
+                file.flush()
+        return record
+
+    def close(self, outcome: Mapping[str, object]) -> None:
+        """`outcome` says what the input was and how the run ended."""
+        with _writing(self._folder), self._files:
+            self._take_spans()
+            self._transcript.write("\n" * (self._line is not None))
+            document = {"meta": self._meta(), "omni_pipeline": self._run(outcome)}
+            write_json(
+                self._report, document | {"frames": self._frames, "audio_chunks": self._chunks, "spans": self._spans}
+            )
+            write_json(self._folder / TRACE, {"displayTimeUnit": "ms", "traceEvents": self._events})
+
+    def _take_spans(self) -> None:
+        while self._arrived:
+            span = self._arrived.popleft()
+            self._spans.add(
+                [span.stage, span.kind, span.frame, round(span.start_ms, 3), round(span.end_ms, 3), span.label]
+            )
+            for row in self._trace.events(span):
+                self._events.add(row)
+            if timing := self.ledger.span(span):
+                self._timing.write(json.dumps(timing) + "\n")
+
+    def _transcribe(self, speaker: str, turn: int, text: str) -> None:
+        text = one_line(text)
+        if text.strip() and self._line != (speaker, turn):
+            self._transcript.write("\n" * (self._line is not None) + f"{speaker}: {text.lstrip()}")
+            self._line = (speaker, turn)
+        elif self._line == (speaker, turn):
+            self._transcript.write(text)
+
+    def _meta(self) -> Record:
+        stages = self._engine["stages"]
+        return {
+            "stream_interval_ms": self._interval_ms,
+            "n_threads": stages["llm"]["threads"],
+            "sample_rate_hint": self._engine["output_rate"],
+            "llm_path": self._engine["facts"]["model"],
+            "vision_backend": stages["vpm"]["device"] if "vpm" in stages else "none",
+            "use_tts": self._settings.speech,
+            "media_type": 2 if "vpm" in stages else 1,
+        }
+
+    def _run(self, outcome: Mapping[str, object]) -> Record:
+        return {
+            "version": REPORT_VERSION,
+            **self._engine,
+            **outcome,
+            "frames_pushed": self.ledger.frames_pushed,
+            "frames_done": self.ledger.frames_done,
+            "speech_sha256": self._digest.hexdigest(),
+            "peak_memory_mb": peak_memory_mb(),
+            "settings": self._settings.model_dump(mode="json"),
+            "host": describe_host(),
+            "versions": versions(),
+        }
