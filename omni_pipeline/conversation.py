@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Self
 
@@ -15,6 +15,7 @@ from omni_pipeline.framing import Framer
 from omni_pipeline.recipe import Recipe
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.stage import Event
+from omni_pipeline.runtime.timeline import Span
 
 _LONGEST_FINISH_S = 120  # of silence fed after the input, to a model that will not stop talking
 
@@ -25,8 +26,8 @@ class Conversation:
     `play` does the feeding on a thread of its own. `interrupt` and `close` may come from any thread.
     """
 
-    def __init__(self, run: Run, recipe: Recipe) -> None:
-        self._run, self._recipe = run, recipe
+    def __init__(self, run: Run, recipe: Recipe, observer: Callable[[Span], None] | None) -> None:
+        self._run, self._recipe, self._observer = run, recipe, observer
         self._framer = Framer(recipe.frame_samples)
         self._frames = 0
         self._pace_ms = 0.0  # between frames
@@ -92,6 +93,8 @@ class Conversation:
 
     def _send(self, frame: Frame) -> None:
         timeline = self._run.timeline
+        if not self._frames:
+            timeline.start(self._observer)
         # A paced frame counts from when it was due, so that full queues show as latency.
         due = self._frames * self._pace_ms if self._pace_ms else timeline.now()
         self._run.sleep_until(due)

@@ -62,8 +62,7 @@ class Engine:
         if self._recipe.prompt is not None:
             run.push(self._recipe.prompt, frame=0)
             run.barrier(self._recipe.nodes[-1].name)
-        run.timeline.start(observer)
-        return Conversation(run, self._recipe)
+        return Conversation(run, self._recipe, observer)
 
     def close(self) -> None:
         self._pipeline.close()

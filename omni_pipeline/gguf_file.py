@@ -87,8 +87,9 @@ class _Cursor:
 class GgufFile:
     """Metadata and tensors by name. Tensors are read on demand and not kept, so they cost no lasting memory."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, source: Path | None = None) -> None:
+        """Errors name `source`, if this file was derived from one."""
+        self.path, self._name = path, source or path
         self.meta: dict[str, Any] = {}
         self.tensors: dict[str, TensorInfo] = {}
         try:
@@ -108,7 +109,7 @@ class GgufFile:
             raise self.error(f"truncated: {size:,} of {needed:,} bytes; download it again")
 
     def error(self, problem: str) -> OmniError:
-        return OmniError(f"{self.path}: {problem}")
+        return OmniError(f"{self._name}: {problem}")
 
     def key(self, name: str) -> Any:
         if name not in self.meta:

@@ -60,11 +60,12 @@ def check_destination(folder: Path, report: Path, inputs: Iterable[Path]) -> Non
 class Recorder:
     """The speech, the transcript and the stage timings are valid after every event; `close` writes the rest."""
 
-    def __init__(self, engine: Engine, folder: Path, report: Path, interval_ms: int) -> None:
+    def __init__(self, engine: Engine, folder: Path, report: Path, interval_ms: int, spans: deque[Span]) -> None:
+        """The stages append to `spans`; the work on them is left to the thread that calls `record`."""
         self._folder, self._report, self._interval_ms = folder, report, interval_ms
         self._settings = engine.settings
         self._engine: dict[str, Any] = engine.describe()
-        self._arrived: deque[Span] = deque()
+        self._arrived = spans
         self.ledger = Ledger()
         self._trace = Trace(self._engine["stages"])
         self._digest = hashlib.sha256()
@@ -79,13 +80,10 @@ class Recorder:
             self._wav.writeframes(b"")
             self._transcript = self._files.enter_context((folder / TRANSCRIPT).open("w", encoding="utf-8"))
             self._timing = self._files.enter_context((folder / TIMING).open("w", encoding="utf-8"))
-            self._frames, self._chunks, self._spans, self._events = (Spool(folder) for _ in range(4))
+            self._arrays = {name: Spool(folder) for name in ("frames", "audio_chunks", "stage_timing", "spans")}
+            self._events = Spool(folder)
             for row in self._trace.header():
                 self._events.add(row)
-
-    def observe(self, span: Span) -> None:
-        """For the stages' threads: the work is left to the thread that calls `record`."""
-        self._arrived.append(span)
 
     def record(self, event: Event) -> Record | None:
         """Write an event down, and return its record in the perf report."""
@@ -93,17 +91,16 @@ class Recorder:
         with _writing(self._folder):
             self._take_spans()
             if isinstance(event, Decision):
-                record, timing = self.ledger.decision(event)
-                self._frames.add(record)
-                self._timing.write(json.dumps(timing) + "\n")
+                record = self.ledger.decision(event)
+                self._arrays["frames"].add(record)
                 self._transcribe("assistant", event.turn, event.text)
             elif isinstance(event, Speech):
                 pcm = (np.clip(event.samples, -1, 1) * 32767).astype("<i2").tobytes()
                 self._wav.writeframes(pcm)
                 self._digest.update(pcm)
                 record, timing = self.ledger.speech(event)
-                self._chunks.add(record)
-                self._timing.write(json.dumps(timing) + "\n")
+                self._arrays["audio_chunks"].add(record)
+                self._time(timing)
             for file in (self._wav_file, self._transcript, self._timing):
                 file.flush()
         return record
@@ -113,22 +110,23 @@ class Recorder:
         with _writing(self._folder), self._files:
             self._take_spans()
             self._transcript.write("\n" * (self._line is not None))
-            document = {"meta": self._meta(), "omni_pipeline": self._run(outcome)}
-            write_json(
-                self._report, document | {"frames": self._frames, "audio_chunks": self._chunks, "spans": self._spans}
-            )
+            write_json(self._report, {"meta": self._meta(), "omni_pipeline": self._run(outcome), **self._arrays})
             write_json(self._folder / TRACE, {"displayTimeUnit": "ms", "traceEvents": self._events})
 
     def _take_spans(self) -> None:
         while self._arrived:
             span = self._arrived.popleft()
-            self._spans.add(
+            self._arrays["spans"].add(
                 [span.stage, span.kind, span.frame, round(span.start_ms, 3), round(span.end_ms, 3), span.label]
             )
             for row in self._trace.events(span):
                 self._events.add(row)
             if timing := self.ledger.span(span):
-                self._timing.write(json.dumps(timing) + "\n")
+                self._time(timing)
+
+    def _time(self, record: Record) -> None:
+        self._timing.write(json.dumps(record) + "\n")
+        self._arrays["stage_timing"].add(record)
 
     def _transcribe(self, speaker: str, turn: int, text: str) -> None:
         text = one_line(text)

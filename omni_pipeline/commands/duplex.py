@@ -7,6 +7,7 @@ import itertools
 import math
 import signal
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from omni_pipeline.events import INPUT_RATE, Frame
 from omni_pipeline.media.recording import NumberedFrames, Recording
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.recorder import REPORT, Recorder, check_destination
+from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.settings import Settings
 
 Source = Recording | NumberedFrames
@@ -54,13 +56,8 @@ def run(args: argparse.Namespace) -> int:
     for notice in (*source.notices, *_notices(settings, source)):
         view.notice(notice)
 
-    engine = open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), view.progress)
-    try:
+    with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), view.progress) as engine:
         _converse(engine, source, args, report, view)
-    except OmniError:
-        engine.close()
-        raise
-    engine.close()
     return 0
 
 
@@ -90,19 +87,21 @@ def _converse(engine: Engine, source: Source, args: argparse.Namespace, report: 
         "status": "interrupted",
     }
     silence = itertools.repeat(Frame(np.zeros(INPUT_RATE, np.float32)), args.tail)
-    recorder = Recorder(engine, args.output, report, args.stream_interval)
-    try:
-        with engine.start(recorder.observe) as conversation, _stop_on_signal(conversation) as signals:
+    spans: deque[Span] = deque()
+    with engine.start(spans.append) as conversation, _stop_on_signal(conversation) as signals:
+        recorder = Recorder(engine, args.output, report, args.stream_interval, spans)
+        try:
             # perf-duplex's input is a fixed workload, so it gets no extra frames to finish a reply.
             conversation.play(itertools.chain(source, silence), args.stream_interval, finish_reply=not args.test)
             for event in conversation.events():
                 view.event(event, recorder.record(event))
-        outcome["status"] = "interrupted" if signals else "complete"
-    except (OmniError, OSError) as error:
-        outcome |= {"status": "failed", "error": str(error)}
-        raise
-    finally:
-        recorder.close(outcome)
+            outcome["status"] = "interrupted" if signals else "complete"
+        except (OmniError, OSError) as error:
+            outcome |= {"status": "failed", "error": str(error)}
+            raise
+        finally:
+            conversation.close()
+            recorder.close(outcome)
     view.finished(report, args.output)
     if signals:
         exit_now(signals[0])

@@ -16,14 +16,16 @@ _TEXT_BYTES = 80
 _CHUNK_FIELDS = {"vpm": "vpm_ms", "apm": "apm_ms", "prefill": "llm_prefill_ms", "llm": "cost_llm_ms"}
 
 
+def _no_costs() -> dict[str, float]:
+    return dict.fromkeys(_CHUNK_FIELDS.values(), 0.0)
+
+
 class Ledger:
     """Give it every span that ended before an event, then the event. It keeps only unfinished work."""
 
     def __init__(self) -> None:
         self._pushed: dict[int, float] = {}
-        self._costs: defaultdict[int, dict[str, float]] = defaultdict(
-            lambda: dict.fromkeys(_CHUNK_FIELDS.values(), 0.0)
-        )
+        self._costs: defaultdict[int, dict[str, float]] = defaultdict(_no_costs)
         self._token2wav: dict[str, deque[Span]] = {"flow": deque(), "vocoder": deque()}
         self._last_done_ms = self._tts_ms = self._tts_total_ms = self._token2wav_total_ms = 0.0
         self._tts_calls = self._samples = 0
@@ -31,7 +33,7 @@ class Ledger:
         self.frames_pushed = self.frames_done = 0
 
     def span(self, span: Span) -> Record | None:
-        """A `tts` record of stage_timing.jsonl, if this span completes one."""
+        """A `chunk` or `tts` record of stage_timing.jsonl, if this span completes one."""
         if span.stage == "input":
             self._pushed[span.frame] = span.start_ms
             self.frames_pushed += 1
@@ -39,15 +41,17 @@ class Ledger:
             self._token2wav[span.stage].append(span)
         elif span.kind == "compute" and span.stage == "tts":
             return self._tts(span)
-        elif span.kind == "compute" and span.frame > self.frames_done:
+        elif span.kind == "compute" and span.stage in _CHUNK_FIELDS:
             self._costs[span.frame][_CHUNK_FIELDS["prefill" if span.label == "prefill" else span.stage]] += span.ms
+            if span.stage == "llm" and span.label == "end":
+                costs = self._costs.pop(span.frame)
+                self._costs = defaultdict(_no_costs, {n: each for n, each in self._costs.items() if n > span.frame})
+                return {"event": "chunk", "cnt": span.frame} | {name: round(ms, 3) for name, ms in costs.items()}
         return None
 
-    def decision(self, event: Decision) -> tuple[Record, Record]:
-        """A frame of perf_report.json, and its `chunk` record."""
+    def decision(self, event: Decision) -> Record:
+        """A frame of perf_report.json."""
         pushed, text = self._pushed.pop(event.frame), event.text.encode()
-        costs = {name: round(ms, 3) for name, ms in self._costs[event.frame].items()}
-        del self._costs[event.frame]
         frame = {
             "user_seq": event.frame,
             "frame_id": event.frame,
@@ -64,7 +68,7 @@ class Ledger:
             "text": text[:_TEXT_BYTES].decode(errors="ignore"),
         }
         self._last_done_ms, self.frames_done = event.time_ms, event.frame
-        return frame | costs, {"event": "chunk", "cnt": event.frame} | costs
+        return frame
 
     def speech(self, event: Speech) -> tuple[Record, Record]:
         """An audio chunk of perf_report.json, and its `t2w` record."""

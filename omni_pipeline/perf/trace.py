@@ -35,6 +35,6 @@ class Trace:
             yield event | {"ph": "b", "ts": start}
             yield event | {"ph": "e", "ts": end}
         else:
-            lap = "" if span.label in ("", "result") else f" {span.label}"
+            lap = "" if span.label in ("result", "end") else f" {span.label}"
             name = "blocked" if span.kind == "blocked" else span.stage + lap
             yield event | {"ph": "X", "ts": start, "dur": end - start, "name": name}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -41,6 +42,12 @@ class _StageThread:
                 future.set_result(None)
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps what a loader has freed between its weights: most of a gigabyte at the real dimensions."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class Pipeline:
     """Loads each stage once on a thread of its own, then serves one `Run` at a time."""
 
@@ -58,6 +65,7 @@ class Pipeline:
                 self._threads[node.name] = _StageThread(node.name)
                 self._call(node, node.placement.pin)
                 self._call(node, partial(node.stage.open, node.placement))
+                _return_freed_memory()
             for node in self.nodes:
                 progress(f"warming up {node.name}")
                 self._call(node, node.stage.warm_up)

@@ -130,7 +130,7 @@ class Run:
                     node.stage.interrupt()
                     seen_epoch = epoch
                 if work.payload is _Mark.END:
-                    self._drive(node, node.stage.finish(), frame, epoch)
+                    self._drive(node, node.stage.finish(), frame, epoch, "flushed")
                 if isinstance(work.payload, _Mark):
                     queue.done()
                     self._pass_mark(node, work)
@@ -144,7 +144,7 @@ class Run:
         except BaseException as error:
             self.stop(StageError(node.name, frame, error))
 
-    def _drive(self, node: Node, results: Iterator[object], frame: int, epoch: int) -> None:
+    def _drive(self, node: Node, results: Iterator[object], frame: int, epoch: int, last: str = "end") -> None:
         """Run a stage's generator, timing its own code apart from the handing on."""
         start = self.timeline.now()
         for result in results:
@@ -160,7 +160,7 @@ class Run:
             if node.perishable and epoch != self._epoch:
                 return
             start = self.timeline.now()
-        self.timeline.record(node.name, "compute", frame, start)
+        self.timeline.record(node.name, "compute", frame, start, last)
 
     def _hand_on(self, node: Node, result: object, frame: int, epoch: int) -> None:
         now = self.timeline.now()

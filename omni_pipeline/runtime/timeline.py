@@ -12,7 +12,7 @@ Kind = Literal["wait", "compute", "blocked"]
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of one stage's time on one frame, in milliseconds since the conversation was ready.
+    """A stretch of one stage's time on one frame, in milliseconds since the first frame was pushed.
 
     `wait` runs from an item's entry into the stage's queue until the stage takes it. `compute` is
     the stage's own code. `blocked` is time spent waiting for room in the next queue.
@@ -23,7 +23,8 @@ class Span:
     frame: int
     start_ms: float
     end_ms: float
-    label: str = ""  # compute: the name of the lap, or "result" if it ended in something handed on
+    # What closed a span of compute: a lap's name, a "result", the item's "end", or the input's end ("flushed").
+    label: str = ""
 
     @property
     def ms(self) -> float:

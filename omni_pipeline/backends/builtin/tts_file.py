@@ -15,7 +15,7 @@ _FORMAT_VERSION = 1
 
 
 def loadable_tts(official: GgufFile) -> GgufFile:
-    return GgufFile(derived(official.path, "tts.gguf", _FORMAT_VERSION, partial(_write, official)))
+    return GgufFile(derived(official.path, "tts.gguf", _FORMAT_VERSION, partial(_write, official)), official.path)
 
 
 def _write(official: GgufFile, path: Path) -> None:

@@ -1,0 +1,22 @@
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup run test lint
+
+setup: $(READY)
+
+$(READY): pyproject.toml scripts/setup.sh
+	bash scripts/setup.sh
+	touch $@
+
+run: $(READY)
+	$(BIN)/omni-pipeline synth models/tiny --size tiny
+	$(BIN)/python -m omni_pipeline.duplex -m models/tiny --tts-queue 16 --tail 1 $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

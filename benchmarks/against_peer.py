@@ -1,0 +1,111 @@
+"""Stage times of omni_pipeline beside llama.cpp-omni's, from interleaved runs on one seeded bundle.
+
+The input is silence, on which a seeded bundle listens for three frames and then speaks for four.
+Frames come far enough apart that the stages do not compete for the CPUs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import wave
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+FRAMES = 8
+MEASURED = (5, 6)  # the turn's middle frames: whole seconds of speech, with no start or flush
+STAGES = ("Encode", "Prefill", "Decode", "TTS", "Token2Wav")
+
+
+def write_input(folder: Path, pictures: bool) -> None:
+    rng = np.random.default_rng(0)
+    sounds = {f"frame_{index:04d}": np.zeros(16000) for index in range(FRAMES)} | {"voice": rng.normal(0, 3000, 96000)}
+    for name, samples in sounds.items():
+        with wave.open(str(folder / f"{name}.wav"), "wb") as file:
+            file.setparams((1, 2, 16000, 0, "NONE", ""))
+            file.writeframes(samples.astype("<i2").tobytes())
+        if pictures and name != "voice":
+            Image.fromarray(rng.integers(0, 256, (960, 540, 3), np.uint8)).save(folder / f"{name}.jpg")
+
+
+def measure(command: list[str], environment: dict[str, str], folder: Path) -> dict[str, float]:
+    """One run's milliseconds for each second of speech, by stage; its first audio; its peak memory."""
+    with tempfile.TemporaryDirectory(dir=folder) as output, tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [*command, "-o", output], env=os.environ | environment, cwd=output, stdout=log, stderr=log
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(f"{command[0]} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+        records = [json.loads(line) for line in Path(output, "stage_timing.jsonl").read_text().splitlines()]
+        report = json.loads(Path(output, "perf_report.json").read_bytes().decode(errors="replace"))
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    for record in records:
+        if record.get("cnt", record.get("src_cnt")) not in MEASURED:
+            continue
+        if record["event"] == "chunk":
+            times["Encode"].append(max(record["vpm_ms"], record["apm_ms"]))
+            times["Prefill"].append(record["llm_prefill_ms"])
+            times["Decode"].append(record["cost_llm_ms"])
+        elif record["event"] == "tts":
+            times["TTS"].append(record["tts_ms"])
+        else:
+            times["Token2Wav"].append(record["token2wav_ms"])
+            times["seconds"].append(record["duration_ms"] / 1000)
+    if not times["seconds"]:
+        sys.exit(f"{command[0]} made no speech for frames {MEASURED}: use a seeded bundle, or a longer --interval")
+    result = {stage: sum(times[stage]) / sum(times["seconds"]) for stage in STAGES}
+    first = next(frame for frame in report["frames"] if frame["is_speak"])
+    return result | {
+        "Total": sum(result.values()),
+        "First audio": report["audio_chunks"][0]["t_complete_ms"] - first["t_push_ms"],
+        "Peak MB": usage.ru_maxrss * 1024 / 1e6,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="the LLM file of a seeded bundle")
+    parser.add_argument("--peer", type=Path, help="a built llama-omni-perf-duplex; without it, ours runs alone")
+    parser.add_argument("--pictures", action="store_true", help="a new 540x960 picture with every frame")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", default=str(len(os.sched_getaffinity(0))))
+    parser.add_argument("--interval", type=int, nargs=2, metavar=("OURS", "PEER"), help="ms between frames")
+    args = parser.parse_args()
+    ours_ms, peer_ms = args.interval or ((12000, 20000) if args.pictures else (3500, 7000))
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_input(folder, args.pictures)
+        shared = ["-m", str(args.model.resolve()), "--ref-audio", str(folder / "voice.wav")]
+        shared += ["--test", str(folder / "frame_"), str(FRAMES), "--stream-interval"]
+        ours = [sys.executable, "-m", "omni_pipeline.duplex", "--device", "cpu", "-t", args.threads]
+        engines: dict[str, tuple[list[str], dict[str, str]]] = {"ours": ([*ours, *shared, str(ours_ms)], {})}
+        if args.peer:
+            fair = {"OMP_THREAD_LIMIT": args.threads, "OMNI_T2W_THREADS": args.threads, "OMNI_T2W_DEVICE": "cpu"}
+            engines["peer"] = [str(args.peer.resolve()), *shared, str(peer_ms)], fair
+        runs = defaultdict(list)
+        for number in range(args.rounds):
+            for engine, (command, environment) in engines.items():
+                print(f"round {number + 1}: {engine}", file=sys.stderr)
+                runs[engine].append(measure(command, environment, folder))
+
+    print(f"{'':12}" + "".join(f"{engine:>8}" for engine in runs) + "   peer / ours (range)" * bool(args.peer))
+    for row in runs["ours"][0]:
+        line = f"{row:12}" + "".join(f"{median(run[row] for run in each):8.0f}" for each in runs.values())
+        if ratios := [peer[row] / mine[row] for mine, peer in zip(runs["ours"], runs.get("peer", []), strict=False)]:
+            line += f"   {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        print(line)
+
+
+if __name__ == "__main__":
+    main()

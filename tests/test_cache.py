@@ -1,0 +1,48 @@
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from omni_pipeline import OmniError
+from omni_pipeline.cache import derived
+
+
+@pytest.fixture
+def derive(tmp_path):
+    def run(version=1):
+        def write(path):
+            run.builds += 1
+            path.write_bytes(run.source.read_bytes().upper())
+
+        return derived(run.source, "copy", version, write)
+
+    run.source, run.builds = tmp_path / "source", 0
+    run.source.write_text("one")
+    return run
+
+
+def test_it_is_made_once_even_by_several_at_a_time(derive):
+    with ThreadPoolExecutor(4) as pool:
+        assert {path.read_text() for path in pool.map(derive, [1] * 8)} == {"ONE"}
+    assert derive.builds == 1
+
+
+def test_it_is_made_again_for_another_version_or_source_or_after_damage(derive):
+    derive()
+    derive(2).write_text("ON3")
+    assert (derive(2).read_text(), derive.builds) == ("ONE", 3)
+    dates = derive.source.stat()
+    derive.source.write_text("two")
+    os.utime(derive.source, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert derive(2).read_text() == "TWO"
+
+
+def test_a_failed_write_leaves_nothing_to_be_mistaken_for_the_file(derive):
+    def full_disk(path):
+        path.write_text("O")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OmniError, match="No space left on device; XDG_CACHE_HOME"):
+        derived(derive.source, "copy", 1, full_disk)
+    assert derive().read_text() == "ONE"

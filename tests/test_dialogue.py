@@ -1,0 +1,182 @@
+"""The LLM's state machine and window, on a model whose cache is a list that the test can read."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_pipeline import Decision, Interrupted, OmniError, Settings
+from omni_pipeline.minicpm.dialogue import Dialogue, Words
+
+SPEAK, LISTEN, CHUNK, TURN = "<|speak|>", "<|listen|>", "<|chunk_eos|>", "<|turn_eos|>"
+
+
+class Names:
+    def __init__(self):
+        self.names = []
+
+    def __getitem__(self, name):
+        if name not in self.names:
+            self.names.append(name)
+        return self.names.index(name)
+
+    def piece(self, token):
+        name = self.names[token]
+        return name if isinstance(name, bytes) else b"" if name.startswith("<") else name.encode()
+
+
+class ListModel:
+    """A row is a token's number. The hidden state is the last token fed and its position."""
+
+    def __init__(self, ids, capacity):
+        self.ids, self.capacity = ids, capacity
+        self.cache, self.feeds = [], []
+
+    def tokenize(self, text):
+        return [self.ids[text]] if text else []
+
+    def embed(self, tokens):
+        return np.array(tokens, np.float32).reshape(-1, 1)
+
+    def feed(self, rows, *, logits=True, hidden=False):
+        self.cache += [self.ids.names[int(row)] for (row,) in rows]
+        self.feeds.append((len(rows), logits, hidden))
+        assert len(self.cache) <= self.capacity
+
+    def logits(self):
+        assert self.feeds[-1][1]
+
+    def hidden(self):
+        assert self.feeds[-1][2]
+        return np.array([self.ids[self.cache[-1]], len(self.cache) - 1], np.float32)
+
+    def forget(self, first, count):
+        assert first + count <= len(self.cache)
+        del self.cache[first : first + count]
+
+    def reset(self):
+        self.cache = []
+
+
+class Talk:
+    def __init__(self, capacity=4096, voice=None, **settings):
+        self.ids, self.script = Names(), []
+        self.model = ListModel(self.ids, capacity)
+        chosen = Settings().changed({"force_listen_count": 0} | settings)
+        self.dialogue = Dialogue(self.model, self.ids, lambda _: self.ids[self.script.pop(0)], chosen)
+        self.dialogue.begin(voice and self.rows(voice))
+
+    def rows(self, name):
+        return self.model.embed([self.ids[name]])
+
+    def unit(self, *script, pictures=(), force_listen=False):
+        self.script = list(script)
+        tiles = [[self.rows(tile) for tile in picture] for picture in pictures]
+        self.results = list(self.dialogue.unit(self.rows("sound"), tiles, force_listen))
+        assert not self.script
+        (decision,) = (each for each in self.results if isinstance(each, Decision))
+        self.words = [each for each in self.results if isinstance(each, Words)]
+        return decision
+
+    def spoken(self):
+        return [[self.ids.names[token] for token in words.tokens] for words in self.words]
+
+
+def test_the_system_prompt():
+    assert "".join(Talk(voice="VOICE", assistant_prompt="Be brief.").model.cache) == (
+        "<|im_start|>system\nStreaming Omni Conversation.\n<|audio_start|>VOICE<|audio_end|>Be brief.<|im_end|>"
+    )
+    assert "".join(Talk(system_prompt="Hi.").model.cache) == "<|im_start|>system\nHi.<|im_end|>"
+
+
+def test_the_unit_layout_and_the_closing_tokens_ride_with_the_next_unit():
+    talk = Talk()
+    talk.unit(LISTEN, pictures=[["A", "a1", "a2"], ["B"]])
+    talk.unit(LISTEN)
+    assert "".join(talk.model.cache[3:]) == (
+        "<unit><image>A</image><slice>a1</slice><slice>a2</slice><image>B</image>sound<|listen|></unit><unit>sound"
+    )
+    assert talk.model.feeds[1:] == [(14, True, False), (4, True, False)]
+
+
+def test_the_first_units_listen_without_sampling_or_logits():
+    talk = Talk(force_listen_count=2)
+    assert [talk.unit().state, talk.unit().state, talk.unit(SPEAK, "hi", CHUNK).state] == ["listen", "listen", "speak"]
+    assert [logits for _, logits, _ in talk.model.feeds[:4]] == [False, False, False, True]
+
+
+def test_each_word_goes_to_the_tts_with_the_state_that_feeding_it_produced():
+    talk = Talk()
+    for script in ([SPEAK, "no", "no", CHUNK], [SPEAK, "no", TURN, CHUNK]):
+        decision = talk.unit(*script)
+        (words,) = talk.words
+        assert talk.spoken() == [script[1:-1]]
+        end = len(talk.model.cache)
+        assert np.array(words.hidden).tolist() == [[words.tokens[0], end - 2], [words.tokens[1], end - 1]]
+        assert (decision.turn, words.ends_turn) == (0, TURN in script)
+    assert talk.unit(SPEAK, "again", CHUNK).turn == 1
+
+
+def test_listening_in_an_open_turn_becomes_tts_bos():
+    talk = Talk()
+    talk.unit(SPEAK, "a", CHUNK)
+    assert talk.unit(LISTEN, "b", TURN, CHUNK).text == "b"
+    assert talk.model.cache[-3:] == ["<|tts_bos|>", "b", TURN]
+
+
+def test_no_words_is_idle_after_a_turn_and_speech_within_one():
+    talk = Talk()
+    assert (talk.unit(SPEAK, CHUNK).state, talk.words) == ("idle", [])
+    assert talk.unit(LISTEN).state == "listen"
+    talk.unit(SPEAK, "a", CHUNK)
+    assert (talk.unit(SPEAK, CHUNK).state, talk.spoken()) == ("speak", [[]])
+
+
+@pytest.mark.parametrize("script", [(SPEAK, "last", TURN, LISTEN), (TURN, CHUNK)])
+def test_the_tts_hears_of_every_end_of_a_turn(script):
+    talk = Talk()
+    talk.unit(SPEAK, "a", CHUNK)
+    assert talk.unit(*script).state == "speak"
+    assert talk.words[-1].ends_turn
+
+
+def test_a_unit_is_capped_and_handed_over_in_steps():
+    talk = Talk(step_size=8)
+    assert talk.unit(SPEAK, *"x" * 18).text == "x" * 18
+    assert [(len(words.tokens), words.ends_unit) for words in talk.words] == [(8, False), (8, False), (2, True)]
+    talk.unit(CHUNK)
+    assert talk.model.cache[-5:] == ["x", CHUNK, "</unit>", "<unit>", "sound"]
+
+
+@pytest.mark.parametrize("by_frame", [True, False])
+def test_forced_listening_closes_an_open_turn(by_frame):
+    talk = Talk()
+    talk.unit(SPEAK, "a", CHUNK)
+    if not by_frame:
+        talk.dialogue.interrupt()
+    assert talk.unit(force_listen=by_frame).state == "listen"
+    assert any(isinstance(each, Interrupted) for each in talk.results) == by_frame
+    assert talk.unit(SPEAK, "b", CHUNK).turn == 1
+    assert talk.model.cache[-8:-4] == ["sound", TURN, LISTEN, "</unit>"]
+
+
+def test_a_character_may_span_two_units():
+    talk, data = Talk(), "語".encode()
+    assert [talk.unit(SPEAK, "a", data[:2], CHUNK).text, talk.unit(SPEAK, data[2:], CHUNK).text] == ["a", "語"]
+
+
+@given(st.integers(40, 200), st.lists(st.tuples(st.integers(0, 12), st.integers(0, 4)), min_size=1, max_size=40))
+def test_the_window_keeps_the_prompt_and_the_newest_whole_units(capacity, units):
+    talk, unbounded = Talk(capacity), Talk()
+    for number, (words, pictures) in enumerate(units):
+        for each in (unbounded, talk):
+            decision = each.unit(SPEAK, *[f"w{number}"] * words, CHUNK, pictures=[["P"]] * pictures)
+        cache, whole = talk.model.cache, unbounded.model.cache
+        assert cache[:4] == [*whole[:3], "<unit>"]
+        assert cache[3:] == whole[3 - len(cache) :]
+        assert decision.positions == len(cache) + 2 <= capacity
+
+
+def test_a_context_that_cannot_hold_a_unit_is_refused():
+    with pytest.raises(OmniError, match=r"a context of 30 positions is too small.*-c"):
+        Talk(30)
