@@ -69,6 +69,7 @@ class _TtsStageSettings(StageSettings):
 
 
 class Stages(_Group):
+    vad: StageSettings = StageSettings()
     vpm: StageSettings = StageSettings()
     apm: StageSettings = StageSettings()
     llm: StageSettings = StageSettings()
