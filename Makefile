@@ -10,8 +10,7 @@ $(READY): pyproject.toml scripts/setup.sh
 	touch $@
 
 run: $(READY)
-	$(BIN)/omni-pipeline synth models/tiny --size tiny
-	$(BIN)/python -m omni_pipeline.duplex -m models/tiny --tts-queue 16 --tail 1 $(ARGS)
+	$(BIN)/python -m omni_pipeline.duplex --tts-queue 16 $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from omni_pipeline.conversation import Conversation
     from omni_pipeline.engine import Engine, open_engine
     from omni_pipeline.errors import OmniError
-    from omni_pipeline.events import Decision, Frame, Speech
+    from omni_pipeline.events import Decision, Frame, Heard, Speech
     from omni_pipeline.media.recording import Recording
     from omni_pipeline.runtime.stage import Event, Interrupted
     from omni_pipeline.settings import Settings
@@ -22,6 +22,7 @@ __all__ = [
     "Engine",
     "Event",
     "Frame",
+    "Heard",
     "Interrupted",
     "OmniError",
     "Recording",
@@ -37,7 +38,7 @@ _HOMES = {
     "conversation": ("Conversation",),
     "engine": ("Engine", "open_engine"),
     "errors": ("OmniError",),
-    "events": ("Decision", "Frame", "Speech"),
+    "events": ("Decision", "Frame", "Heard", "Speech"),
     "media.recording": ("Recording",),
     "runtime.stage": ("Event", "Interrupted"),
     "settings": ("Settings",),

@@ -30,7 +30,7 @@ VARIABLES = {
 }
 # Launchers and test suites leave these in the environment of the programs that they start.
 _OTHERS_VARIABLES = {"OMNI_SERVER_BIN", "OMNI_DIR", "OMNI_ROOT"}
-_PATHS = ("model", "ref_audio")
+_PATHS = ("model", "ref_audio", "omni_root", "omni_build")
 
 
 class Choice(NamedTuple):

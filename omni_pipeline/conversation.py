@@ -30,7 +30,7 @@ class Conversation:
         self._run, self._recipe, self._observer = run, recipe, observer
         self._framer = Framer(recipe.frame_samples)
         self._frames = 0
-        self._pace_ms = 0.0  # between frames
+        self._pace_ms: float | None = None  # between frames; None while the input keeps its own time
 
     def push(self, frame: Frame) -> None:
         """Add input of any length. Waits while the first queues are full; nothing is ever dropped."""
@@ -43,6 +43,8 @@ class Conversation:
         """There is no more input. A reply under way is finished on silence, unless `finish_reply` is false."""
         for whole in self._framer.flush():
             self._send(whole)
+        if self._recipe.input_is_clock:
+            self._pace_ms = 0  # nobody can interrupt now, so the playback need not be sat through
         silence = Frame(np.zeros(self._recipe.frame_samples, np.float32))
         for _ in range(_LONGEST_FINISH_S * INPUT_RATE // len(silence.sound) if finish_reply else 0):
             self._run.barrier(self._recipe.decider)
@@ -51,9 +53,12 @@ class Conversation:
             self._send(silence)
         self._run.end()
 
-    def play(self, frames: Iterable[Frame], interval_ms: float = 1000, finish_reply: bool = True) -> None:
-        """Push `frames` in the background, a second of input every `interval_ms` (0: unpaced), then `end`."""
-        self._pace_ms = interval_ms * self._recipe.frame_samples / INPUT_RATE
+    def play(self, frames: Iterable[Frame], interval_ms: float | None = 1000, finish_reply: bool = True) -> None:
+        """Push `frames` in the background, then `end`.
+
+        A second of input goes in every `interval_ms`. 0 is unpaced; None is for a live source, which paces itself.
+        """
+        self._pace_ms = interval_ms and interval_ms * self._recipe.frame_samples / INPUT_RATE
 
         def feed() -> None:
             try:
@@ -95,6 +100,8 @@ class Conversation:
         timeline = self._run.timeline
         if not self._frames:
             timeline.start(self._observer)
+        if self._pace_ms == 0 and self._recipe.input_is_clock:
+            self._run.barrier(self._recipe.nodes[-1].name)
         # A paced frame counts from when it was due, so that full queues show as latency.
         due = self._frames * self._pace_ms if self._pace_ms else timeline.now()
         self._run.sleep_until(due)

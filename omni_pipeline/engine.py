@@ -12,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 from omni_pipeline.backends import open_backend
 from omni_pipeline.conversation import Conversation
 from omni_pipeline.errors import OmniError
+from omni_pipeline.lite.recipe import lite_recipe, lite_settings
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.recipe import minicpm_recipe
@@ -75,10 +76,11 @@ class Engine:
 
 
 def open_engine(settings: Settings | None = None, progress: Callable[[str], None] = lambda _: None) -> Engine:
-    """Check the files and devices, then load and warm up every stage. `progress` is told of each step."""
+    """Load and warm up MiniCPM-o, or `lite` if the settings name no model. `progress` is told of each step."""
     settings = settings or Settings()
     if settings.model is None:
-        raise OmniError("no model was given: pass -m, or set `model`")
+        settings = lite_settings(settings)
+        return Engine(lite_recipe(settings), settings, progress)
     voice = read_voice(settings.ref_audio) if settings.ref_audio else None
     return Engine(minicpm_recipe(Bundle(settings.model), open_backend(settings), settings, voice), settings, progress)
 

@@ -36,6 +36,14 @@ class Decision(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Heard(Event):
+    """What the user said before this turn, from an engine that knows the words."""
+
+    text: str
+    turn: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Speech(Event):
     """The next piece of a spoken turn."""
 

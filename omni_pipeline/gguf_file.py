@@ -10,6 +10,7 @@ import math
 import mmap
 import struct
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -184,6 +185,14 @@ class GgufFile:
             self.tensors[name] = TensorInfo(shape, gguf.GGMLQuantizationType(cursor.number("I")), cursor.number("Q"))
         alignment = int(self.meta.get("general.alignment", 32))
         return -(-cursor.offset // alignment) * alignment
+
+
+def write_gguf(writer: gguf.GGUFWriter) -> None:
+    """Write out the keys and tensors that have been added to `writer`."""
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def _to_float(data: NDArray[np.uint8], kind: gguf.GGMLQuantizationType) -> NDArray[np.float32]:

@@ -17,6 +17,8 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from omni_pipeline.errors import OmniError
 
+_ADVICE = "check the name and the network, or set HF_ENDPOINT to a mirror"
+
 
 @dataclass(frozen=True)
 class RemoteFile:
@@ -58,8 +60,8 @@ def reaching(repo: str, name: str, advice: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def look_up(repo: str, name: str) -> RemoteFile:
-    with reaching(repo, name, "check the name and the network, or set HF_ENDPOINT to a mirror"):
+def look_up(repo: str, name: str, advice: str = _ADVICE) -> RemoteFile:
+    with reaching(repo, name, advice):
         found = huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo, name))
     if found.size is None:
         raise OmniError(f"the hub gives no size for {name} of {repo}")

@@ -20,6 +20,7 @@ class Recipe:
     sees: bool
     decider: str  # the stage that yields each frame's Decision
     reply_open: Callable[[], bool]  # asked while the decider is idle: would more input finish a reply?
+    input_is_clock: bool = False  # it times its playback by the frames, so those must not outrun the work
     prompt: object = None  # goes through the stages ahead of each conversation's first frame
     facts: Mapping[str, str] = field(default_factory=dict)  # for the start-up lines and the report
 

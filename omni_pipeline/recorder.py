@@ -16,12 +16,13 @@ import numpy as np
 
 from omni_pipeline.engine import Engine
 from omni_pipeline.errors import OmniError
-from omni_pipeline.events import Decision, Speech
+from omni_pipeline.events import Decision, Heard, Speech
+from omni_pipeline.media.wav import WavWriter
 from omni_pipeline.perf.host import describe_host, peak_memory_mb, versions
 from omni_pipeline.perf.ledger import Ledger, Record
 from omni_pipeline.perf.spool import Spool, write_json
 from omni_pipeline.perf.trace import Trace
-from omni_pipeline.runtime.stage import Event
+from omni_pipeline.runtime.stage import Event, Interrupted
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.text import one_line
 
@@ -33,6 +34,7 @@ REPLY, TRANSCRIPT, REPORT, TIMING, TRACE = FILES = (
     "stage_timing.jsonl",
     "trace.json",
 )
+_ARRAYS = ("frames", "audio_chunks", "interruptions", "stage_timing", "spans")
 
 
 @contextmanager
@@ -68,19 +70,16 @@ class Recorder:
         self._arrived = spans
         self.ledger = Ledger()
         self._trace = Trace(self._engine["stages"])
-        self._digest = hashlib.sha256()
+        self._turn_start = (-1, 0)  # the latest turn with speech, and its first sample in the file
         self._line: object = None  # whose turn the transcript's open line is
         self._files = ExitStack()
         with _writing(folder):
             for stale in (report, folder / TRACE):
                 stale.unlink(missing_ok=True)
-            self._wav_file = self._files.enter_context((folder / REPLY).open("wb"))
-            self._wav = self._files.enter_context(wave.open(self._wav_file, "wb"))  # noqa: SIM115
-            self._wav.setparams((1, 2, self._engine["output_rate"], 0, "NONE", ""))
-            self._wav.writeframes(b"")
+            self._wav = WavWriter(self._files.enter_context((folder / REPLY).open("w+b")), self._engine["output_rate"])
             self._transcript = self._files.enter_context((folder / TRANSCRIPT).open("w", encoding="utf-8"))
             self._timing = self._files.enter_context((folder / TIMING).open("w", encoding="utf-8"))
-            self._arrays = {name: Spool(folder) for name in ("frames", "audio_chunks", "stage_timing", "spans")}
+            self._arrays = {name: Spool(folder) for name in _ARRAYS}
             self._events = Spool(folder)
             for row in self._trace.header():
                 self._events.add(row)
@@ -94,14 +93,18 @@ class Recorder:
                 record = self.ledger.decision(event)
                 self._arrays["frames"].add(record)
                 self._transcribe("assistant", event.turn, event.text)
+            elif isinstance(event, Heard):
+                self._transcribe("user", event.turn, event.text)
+            elif isinstance(event, Interrupted):
+                self._cut(event)
             elif isinstance(event, Speech):
-                pcm = (np.clip(event.samples, -1, 1) * 32767).astype("<i2").tobytes()
-                self._wav.writeframes(pcm)
-                self._digest.update(pcm)
-                record, timing = self.ledger.speech(event)
+                if event.turn != self._turn_start[0]:
+                    self._turn_start = event.turn, self._wav.length
+                record, timing = self.ledger.speech(event, self._wav.length)
+                self._wav.append(event.samples)
                 self._arrays["audio_chunks"].add(record)
                 self._time(timing)
-            for file in (self._wav_file, self._transcript, self._timing):
+            for file in (self._transcript, self._timing):
                 file.flush()
         return record
 
@@ -123,6 +126,15 @@ class Recorder:
                 self._events.add(row)
             if timing := self.ledger.span(span):
                 self._time(timing)
+
+    def _cut(self, event: Interrupted) -> None:
+        """Take out of the reply what was made but never played."""
+        (turn, start), heard = self._turn_start, event.heard_samples
+        if heard is not None and turn == event.turn:
+            self._wav.cut(min(start + heard, self._wav.length))
+        heard_s = None if heard is None else round(heard / self._engine["output_rate"], 4)
+        record = {"t_ms": round(event.time_ms, 3), "frame": event.frame, "turn": event.turn, "heard_s": heard_s}
+        self._arrays["interruptions"].add(record)
 
     def _time(self, record: Record) -> None:
         self._timing.write(json.dumps(record) + "\n")
@@ -155,7 +167,7 @@ class Recorder:
             **outcome,
             "frames_pushed": self.ledger.frames_pushed,
             "frames_done": self.ledger.frames_done,
-            "speech_sha256": self._digest.hexdigest(),
+            "speech_sha256": self._wav.sha256(),
             "peak_memory_mb": peak_memory_mb(),
             "settings": self._settings.model_dump(mode="json"),
             "host": describe_host(),

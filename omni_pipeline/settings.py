@@ -41,6 +41,7 @@ def _not_a_truth_value(value: object) -> object:
 Int = Annotated[int, BeforeValidator(_not_a_truth_value)]
 Float = Annotated[float, BeforeValidator(_not_a_truth_value)]
 Device = Annotated[str, AfterValidator(_device)]
+BackendName = Literal["builtin", "omni"]
 File = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -52,6 +53,7 @@ class StageSettings(_Group):
     """A stage's input queue and its placement. What is left unset follows the top-level setting."""
 
     queue: Int = Field(default=4, ge=1, le=4096)
+    backend: BackendName | None = None
     device: Device | None = None
     threads: Int | None = Field(default=None, ge=1, le=1024)
     cpus: Annotated[str, AfterValidator(_cpu_list)] | None = None
@@ -99,7 +101,9 @@ class Settings(_Group):
     version: Literal[1] = 1
 
     model: File | None = None
-    backend: Literal["builtin"] = "builtin"
+    backend: BackendName = "builtin"
+    omni_root: File | None = None
+    omni_build: File | None = None
     vision: bool = True
     speech: bool = True
 

@@ -81,7 +81,7 @@ def test_the_shipped_configs_load_and_every_setting_is_documented():
     files = list((ROOT / "configs").glob("*.toml"))
     assert files
     assert all(load_settings(file).model_fields_set for file in files)
-    page = (ROOT / "docs/settings.md").read_text()
+    page = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in (*setting_names(), *VARIABLES) if f"`{name.split('.')[-1]}`" not in page] == []
 
 

@@ -18,6 +18,13 @@ from omni_pipeline.text import one_line
 
 COMMANDS = {
     "duplex": "hold a conversation, and write its speech, transcript and perf report",
+    "serve": "be the backend of the official Demo, and serve a page to talk to",
+    "analyze": "say where a run's time went, or compare runs",
+    "tune": "search queue depths, threads and placement on this host, and write a config",
+    "doctor": "check the devices, the libraries, the model files and the memory",
+    "verify": "compare each module on a device with the same module on the CPU",
+    "patch": "apply the ggml-cann patches to a source tree",
+    "voice": "make a voice's prompt cache from a clip",
     "probe": "run one module on the arrays of a conformance case",
     "download": "fetch the official GGUF release",
     "synth": "write a bundle of seeded weights in the official layout",
@@ -43,9 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.add_argument("-v", "--verbose", action="store_true", help="show native libraries' logs, and tracebacks")
         command.arguments(parser)
         args = parser.parse_args(words[1:])
-        if verbose := args.verbose:
-            logging.basicConfig(format="%(threadName)s: %(message)s")
-            logging.getLogger("omni_pipeline").setLevel(logging.DEBUG)
+        verbose = args.verbose
+        _show_logs(verbose)
         return int(command.run(args))
     except (OmniError, OSError) as error:
         if verbose:
@@ -55,6 +61,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         exit_now(signal.SIGINT)
+
+
+def serve_main() -> int:
+    """`omni-pipeline-server` is `omni-pipeline serve`."""
+    return main(["serve", *sys.argv[1:]])
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _show_logs(verbose: bool) -> None:
+    """Our own progress is logged as INFO, and the native libraries' output as DEBUG."""
+    handler = _ToStderr()
+    handler.setFormatter(logging.Formatter("%(threadName)s: %(message)s" if verbose else "%(message)s"))
+    logger = logging.getLogger("omni_pipeline")
+    logger.handlers = [handler]
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
 
 
 def exit_now(signal_number: int) -> NoReturn:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.hub import fetch, look_up, require_space
+from omni_pipeline.lite.models import find_models
 from omni_pipeline.minicpm.bundle import FILES, LLM_FILE, TOKENIZER_CONFIG
 
 RELEASE = "openbmb/MiniCPM-o-4_5-gguf"
@@ -19,9 +21,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quant", default="F16", metavar="TYPE", help="the LLM's type: F16 (default), Q8_0, Q4_K_M...")
     parser.add_argument("--repo", default=RELEASE, metavar="OWNER/NAME", help=f"default: {RELEASE}")
     parser.add_argument("--files", nargs="+", metavar="NAME", help="only these files of the repository")
+    parser.add_argument("--lite", action="store_true", help="the lite engine's models instead, to Hugging Face's cache")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.lite:
+        print(f"done: lite's models are in {os.path.commonpath(list(find_models().values()))}")
+        return 0
     llm = LLM_FILE.replace("F16", args.quant.upper())
     wanted = [(args.repo, name) for name in args.files or (*FILES.values(), llm)]
     if not args.files:

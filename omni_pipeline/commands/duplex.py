@@ -1,4 +1,4 @@
-"""`duplex`: one conversation from a file, with its speech, transcript and reports."""
+"""`duplex`: one conversation from a file or a microphone, with its speech, transcript and reports."""
 
 from __future__ import annotations
 
@@ -9,25 +9,27 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from omni_pipeline.commands import exit_now
 from omni_pipeline.commands.options import add_settings, read_settings, whole_number
-from omni_pipeline.commands.view import View
+from omni_pipeline.commands.view import View, notice, print_engine, progress
 from omni_pipeline.conversation import Conversation
 from omni_pipeline.engine import Engine, open_engine
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame
+from omni_pipeline.lite.recipe import ignored_settings
+from omni_pipeline.media.microphone import Microphone
 from omni_pipeline.media.recording import NumberedFrames, Recording
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.recorder import REPORT, Recorder, check_destination
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.settings import Settings
 
-Source = Recording | NumberedFrames
+Source = Recording | NumberedFrames | Microphone
 SAMPLE = Path(__file__).parents[1] / "assets" / "question.wav"
 
 
@@ -35,6 +37,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--input", type=Path, metavar="FILE", help="audio or video (default: the built-in question)")
     source.add_argument("--test", nargs=2, metavar=("PREFIX", "N"), help="N frames: PREFIX0000.wav and .jpg, and on")
+    source.add_argument("--mic", action="store_true", help="talk live, until Ctrl-C; wear headphones")
     parser.add_argument("--image", type=Path, metavar="FILE", help="a still, shown during every second of --input")
     parser.add_argument("--tail", type=whole_number, default=0, metavar="S", help="seconds of silence after the input")
     pace = "time between seconds of input (default: 1000; 0: unpaced)"
@@ -46,65 +49,97 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
-    source = _open_source(args, settings.vision)
+    source = _open_source(args, pictures=settings.vision and settings.model is not None)
     if settings.model:
         # Every file is checked, though the VPM is not loaded for an input without pictures.
         Bundle(settings.model).check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
-    report = args.out_json or args.output / REPORT
-    check_destination(args.output, report, [path for path in (args.input, args.image, settings.ref_audio) if path])
-    view = View(settings.t2w_profile)
-    for notice in (*source.notices, *_notices(settings, source)):
-        view.notice(notice)
-
-    with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), view.progress) as engine:
-        _converse(engine, source, args, report, view)
+    args.out_json = args.out_json or args.output / REPORT
+    check_destination(args.output, args.out_json, [path for path in (args.input, args.image, settings.ref_audio) if path])
+    for text in _notices(settings, source):
+        notice(text)
+    with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
+        print_engine(engine.describe())
+        signals = _converse(engine, source, args)
+        _print_summary(args)
+        if signals and not args.mic:
+            exit_now(signals[0])
     return 0
 
 
 def _open_source(args: argparse.Namespace, pictures: bool) -> Source:
+    if args.image and (args.test or args.mic):
+        raise OmniError("--image goes with --input, not with --test or --mic")
+    if args.mic:
+        if args.stream_interval != 1000 or args.tail:
+            raise OmniError("--mic runs in real time, so it takes neither --stream-interval nor --tail")
+        return Microphone()
     if not args.test:
         return Recording(args.input or SAMPLE, args.image, pictures=pictures)
     prefix, count = args.test
     if not count.isdecimal() or not int(count):
         raise OmniError(f"--test: N should be 1 or more, not {count!r}")
-    if args.image:
-        raise OmniError("--image goes with --input; --test takes its pictures from PREFIX")
     return NumberedFrames(prefix, int(count), pictures=pictures)
 
 
 def _notices(settings: Settings, source: Source) -> Iterator[str]:
-    if source.has_pictures and not settings.vision:
+    yield from source.notices
+    if settings.model is None:
+        if source.has_pictures:
+            yield "the lite engine is blind, so the input's pictures are not used; -m runs MiniCPM-o"
+        if ignored := ignored_settings(settings):
+            yield f"the lite engine has no use for {', '.join(ignored)}; -m runs MiniCPM-o"
+    elif source.has_pictures and not settings.vision:
         yield "vision is off, so the input's pictures are not used"
 
 
-def _converse(engine: Engine, source: Source, args: argparse.Namespace, report: Path, view: View) -> None:
-    description = engine.describe()
-    view.started(description)
-    seconds = source.seconds + args.tail
-    outcome: dict[str, object] = {
-        "input": {"name": str(args.test[0] if args.test else args.input or "built-in"), "digest": source.digest()},
-        "frames_expected": math.ceil(round(seconds * INPUT_RATE) / description["frame_samples"]),
-        "status": "interrupted",
-    }
-    silence = itertools.repeat(Frame(np.zeros(INPUT_RATE, np.float32)), args.tail)
+def _converse(engine: Engine, source: Source, args: argparse.Namespace) -> list[int]:
+    """Return the signals that ended the conversation early. The files are written however it ends."""
     spans: deque[Span] = deque()
+    outcome: dict[str, object] = {"status": "interrupted"}
     with engine.start(spans.append) as conversation, _stop_on_signal(conversation) as signals:
-        recorder = Recorder(engine, args.output, report, args.stream_interval, spans)
+        recorder = Recorder(engine, args.output, args.out_json, args.stream_interval, spans)
+        view = View(engine.describe(), recorder.ledger, conversation.queue_fill, engine.settings.t2w_profile)
         try:
-            # perf-duplex's input is a fixed workload, so it gets no extra frames to finish a reply.
-            conversation.play(itertools.chain(source, silence), args.stream_interval, finish_reply=not args.test)
-            for event in conversation.events():
-                view.event(event, recorder.record(event))
-            outcome["status"] = "interrupted" if signals else "complete"
+            with ExitStack() as stack:
+                outcome |= _feed(engine, conversation, source, args, stack)
+                stack.enter_context(view.showing())
+                for event in conversation.events():
+                    if isinstance(source, Microphone):
+                        source.play(event)
+                    view.event(event, recorder.record(event))
+            outcome["status"] = "interrupted" if signals and not args.mic else "complete"
         except (OmniError, OSError) as error:
             outcome |= {"status": "failed", "error": str(error)}
             raise
         finally:
             conversation.close()
             recorder.close(outcome)
-    view.finished(report, args.output)
-    if signals:
-        exit_now(signals[0])
+    if isinstance(source, Microphone) and source.overflows:
+        notice(f"the microphone lost sound {source.overflows} times, because this host was too busy")
+    return signals
+
+
+def _feed(
+    engine: Engine, conversation: Conversation, source: Source, args: argparse.Namespace, stack: ExitStack
+) -> dict[str, object]:
+    """Start the input, and say for the report what it is."""
+    if isinstance(source, Microphone):
+        conversation.play(stack.enter_context(source), interval_ms=None)
+        print("Talk now; Ctrl-C ends the conversation.", flush=True)
+        return {"input": {"name": "microphone", "digest": None}}
+    described = {
+        "input": {"name": str(args.test[0] if args.test else args.input or "built-in"), "digest": source.digest()},
+        "frames_expected": math.ceil(round((source.seconds + args.tail) * INPUT_RATE) / engine.describe()["frame_samples"]),
+    }
+    silence = itertools.repeat(Frame(np.zeros(INPUT_RATE, np.float32)), args.tail)
+    # For MiniCPM-o, perf-duplex's input is a fixed workload: it gets no extra frames to finish a reply.
+    fixed = args.test and engine.settings.model
+    conversation.play(itertools.chain(source, silence), args.stream_interval, finish_reply=not fixed)
+    return described
+
+
+def _print_summary(args: argparse.Namespace) -> None:
+    print(f"files in {args.output}")
 
 
 @contextmanager
@@ -122,4 +157,4 @@ def _stop_on_signal(conversation: Conversation) -> Iterator[list[int]]:
         yield received
     finally:
         for number, handler in previous.items():
-            signal.signal(number, signal.SIG_IGN if received else handler)
+            signal.signal(number, handler)

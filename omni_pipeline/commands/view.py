@@ -1,50 +1,104 @@
-"""What `duplex` prints."""
+"""What `duplex` shows while it runs: a live panel on a terminal, and plain lines in a pipe."""
 
 from __future__ import annotations
 
-import json
 import sys
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from omni_pipeline.events import Decision, Speech
-from omni_pipeline.perf.ledger import Record
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from omni_pipeline.events import INPUT_RATE, Decision, Heard, Speech
+from omni_pipeline.perf.ledger import Ledger, Record
 from omni_pipeline.runtime.placement import format_cpus
-from omni_pipeline.runtime.stage import Event
+from omni_pipeline.runtime.stage import Event, Interrupted
 from omni_pipeline.text import one_line
+
+_BAR = 4  # characters of a queue's gauge
+_STYLES = {"listen": "bold black on cyan", "speak": "bold black on green", "idle": "bold black on yellow"}
+
+
+def notice(text: str) -> None:
+    print(f"warning: {one_line(text)}", file=sys.stderr)
+
+
+def progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\x1b[K{text} ...", end="\r", file=sys.stderr)
+
+
+def print_engine(engine: Mapping[str, Any]) -> None:
+    facts = "; ".join(f"{name}: {value}" for name, value in engine["facts"].items())
+    print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+    print(one_line(f"engine {engine['engine']}, ready in {engine['load_s']:.1f} s ({facts})"))
+    for name, stage in engine["stages"].items():
+        pinned = f", CPUs {format_cpus(stage['cpus'])}" if stage["cpus"] else ""
+        print(f"  {name:8}{stage['device']}, threads {stage['threads']}{pinned}, queue {stage['queue']}", flush=True)
 
 
 class View:
-    def __init__(self, t2w_profile: bool) -> None:
-        self._t2w_profile = t2w_profile
+    """Finished turns scroll by as lines. On a terminal, the open one and the gauges stand below them."""
 
-    def notice(self, text: str) -> None:
-        print(f"warning: {one_line(text)}", file=sys.stderr)
+    def __init__(self, engine: Mapping[str, Any], ledger: Ledger, fill: Callable[[], dict[str, int]], profile: bool):
+        self._ledger, self._fill, self._profile = ledger, fill, profile
+        self._depths = {name: stage["queue"] for name, stage in engine["stages"].items()}
+        self._frame_s, self._rate = engine["frame_samples"] / INPUT_RATE, engine["output_rate"]
+        self._console = Console(markup=False, emoji=False, highlight=False) if sys.stdout.isatty() else None
+        self._state, self._seconds, self._turn, self._text = "listen", 0.0, -1, ""
 
-    def progress(self, text: str) -> None:
-        if sys.stderr.isatty():
-            print(f"\x1b[K{text} ...", end="\r", file=sys.stderr)
-
-    def started(self, engine: dict[str, Any]) -> None:
-        facts = "; ".join(f"{name}: {value}" for name, value in engine["facts"].items())
-        print(one_line(f"engine {engine['engine']}, ready in {engine['load_s']:.1f} s ({facts})"))
-        for name, stage in engine["stages"].items():
-            pinned = f", CPUs {format_cpus(stage['cpus'])}" if stage["cpus"] else ""
-            print(
-                f"  {name:8}{stage['device']}, {stage['threads']} threads{pinned}, queue {stage['queue']}", flush=True
-            )
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        try:
+            if self._console:
+                with Live(console=self._console, get_renderable=self._panel, refresh_per_second=5, transient=True):
+                    yield
+            else:
+                yield
+        finally:
+            self._end_turn()
 
     def event(self, event: Event, record: Record | None) -> None:
-        if isinstance(event, Decision) and record:
-            print(
-                f"frame {event.frame:3} {record['ms_total']:6.0f} ms  {event.state:6} {one_line(event.text)}",
-                flush=True,
-            )
-        elif isinstance(event, Speech) and record and self._t2w_profile:
+        if isinstance(event, Decision):
+            self._decision(event)
+        elif isinstance(event, Heard):
+            self._line(f"user: {event.text}")
+        elif isinstance(event, Interrupted):
+            self._end_turn()
+            self._line("(interrupted)")
+        elif isinstance(event, Speech) and record and self._profile:
             times = f"flow {record['flow_ms']:.1f} ms, vocoder {record['vocoder_ms']:.1f} ms"
-            print(f"token2wav for frame {event.frame}: {times}, {record['duration_s']:.2f} s of speech", flush=True)
+            self._line(f"token2wav for frame {event.frame}: {times}, {record['duration_s']:.2f} s of speech")
 
-    def finished(self, report: Path, folder: Path) -> None:
-        document = json.loads(report.read_bytes())
-        run, seconds = document["omni_pipeline"], sum(chunk["duration_s"] for chunk in document["audio_chunks"])
-        print(f"{run['status']}: {run['frames_done']} frames, {seconds:.2f} s of speech; files in {folder}")
+    def _decision(self, event: Decision) -> None:
+        if event.turn != self._turn:
+            self._end_turn()
+        changed = event.state != self._state or event.frame == 1
+        self._state, self._turn, self._seconds = event.state, event.turn, event.frame * self._frame_s
+        self._text += event.text
+        if not self._console and (changed or self._frame_s >= 1):
+            self._line(f"{event.state} {event.text.strip() if self._frame_s >= 1 else ''}".rstrip())
+
+    def _end_turn(self) -> None:
+        text, self._text = self._text.strip(), ""
+        if text:
+            self._line(f"assistant: {text}")
+
+    def _line(self, text: str) -> None:
+        line = f"{self._seconds:6.1f} s  {one_line(text)}"
+        if self._console:
+            self._console.print(line)
+        else:
+            print(line, flush=True)
+
+    def _panel(self) -> Group:
+        speech_ms = 1000 * self._ledger.samples_made / self._rate
+        rtf = f"{self._ledger.compute_ms / speech_ms:.2f}" if speech_ms else "-"
+        status = Text.assemble((f" {self._state:6} ", _STYLES[self._state]), f" {self._seconds:.1f} s   compute RTF {rtf}")
+        gauges = []
+        for name, count in self._fill().items():
+            filled = min(-(-_BAR * count // self._depths[name]), _BAR)
+            gauges.append(f"{name} {'#' * filled:.<{_BAR}} {count}")
+        return Group(Text(one_line(self._text)[-400:].strip(), "green"), status, Text("  ".join(gauges), "dim"))

@@ -28,12 +28,14 @@ class Ledger:
         self._costs: defaultdict[int, dict[str, float]] = defaultdict(_no_costs)
         self._token2wav: dict[str, deque[Span]] = {"flow": deque(), "vocoder": deque()}
         self._last_done_ms = self._tts_ms = self._tts_total_ms = self._token2wav_total_ms = 0.0
-        self._tts_calls = self._samples = 0
+        self._tts_calls = self.samples_made = 0
+        self.compute_ms = 0.0
         self._wav = (0, -1)  # the last chunk's frame, and its number within that frame
         self.frames_pushed = self.frames_done = 0
 
     def span(self, span: Span) -> Record | None:
         """A `chunk` or `tts` record of stage_timing.jsonl, if this span completes one."""
+        self.compute_ms += span.ms * (span.kind == "compute")
         if span.stage == "input":
             self._pushed[span.frame] = span.start_ms
             self.frames_pushed += 1
@@ -70,7 +72,7 @@ class Ledger:
         self._last_done_ms, self.frames_done = event.time_ms, event.frame
         return frame
 
-    def speech(self, event: Speech) -> tuple[Record, Record]:
+    def speech(self, event: Speech, first_sample: int) -> tuple[Record, Record]:
         """An audio chunk of perf_report.json, and its `t2w` record."""
         (flow_ms, waited_ms), (vocoder_ms, _) = (self._claim(stage, event.frame) for stage in self._token2wav)
         count = len(event.samples)
@@ -84,9 +86,9 @@ class Ledger:
             "token2wav_ms": round(flow_ms + vocoder_ms, 3),
             "flow_ms": round(flow_ms, 3),
             "vocoder_ms": round(vocoder_ms, 3),
-            "first_sample": self._samples,
+            "first_sample": first_sample,
         }
-        self._samples += count
+        self.samples_made += count
         chunk = {
             "t_complete_ms": round(event.time_ms, 3),
             "duration_s": round(count / event.rate, 4),

@@ -44,6 +44,10 @@ class Channel(Generic[T]):
         with self._changed:
             return self._wait(lambda: len(self._lanes[lane]) + self._taken < self._depth or give_up())
 
+    def wait_until_idle(self) -> None:
+        with self._changed:
+            self._wait(lambda: not len(self))
+
     def get(self) -> list[T]:
         with self._changed:
             self._wait(lambda: all(self._lanes))

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from omni_pipeline.errors import OmniError, StageError
 from omni_pipeline.runtime.channel import Channel, Closed
-from omni_pipeline.runtime.stage import Event, Interrupted, Lap, Node
+from omni_pipeline.runtime.stage import Drain, Event, Interrupted, Lap, Node
 from omni_pipeline.runtime.timeline import Timeline
 
 
@@ -76,16 +76,16 @@ class Run:
             self._feed(_Mark.END, self._frame)
             self._ended = True
 
-    def interrupt(self, frame: int | None = None) -> int:
+    def interrupt(self, notice: Interrupted | None = None) -> int:
         """Discard the speech in the making, never the input, and return the new epoch."""
         with self._state, suppress(Closed):
             self._epoch += 1
             for node in self._nodes:
                 if node.perishable:
                     self._queues[node.name].discard(lambda work: not isinstance(work.payload, _Mark))
-            # An unread Interrupted is superseded, so that repeated calls cannot grow the queue.
-            self._events.discard(lambda event: event.perishable or isinstance(event, Interrupted))
-            self._events.put(Interrupted(frame=frame or self._frame, time_ms=self.timeline.now()))
+            # An unread notice that says nothing of its own is superseded, so repeated calls cannot grow the queue.
+            self._events.discard(lambda event: event.perishable or (isinstance(event, Interrupted) and event.turn < 0))
+            self._events.put(replace(notice or Interrupted(frame=self._frame), time_ms=self.timeline.now()))
         return self._epoch
 
     def stop(self, error: OmniError | None = None) -> None:
@@ -154,7 +154,9 @@ class Run:
             if self.over:
                 raise Closed
             if isinstance(result, Interrupted):
-                epoch = self.interrupt(frame)
+                epoch = self.interrupt(replace(result, frame=frame))
+            elif isinstance(result, Drain):
+                self._drain(node, frame)
             elif not isinstance(result, Lap):
                 self._hand_on(node, result, frame, epoch)
             if node.perishable and epoch != self._epoch:
@@ -176,6 +178,13 @@ class Run:
                     self._queues[target.name].put(_Work(result, frame, epoch, now), lane)
         if wait(lane, lambda: perishable and epoch != self._epoch):
             self.timeline.record(node.name, "blocked", frame, now)
+
+    def _drain(self, node: Node, frame: int) -> None:
+        start, last = self.timeline.now(), node
+        while last.name in self._outlets:
+            last, _ = self._outlets[last.name]
+            self._queues[last.name].wait_until_idle()
+        self.timeline.record(node.name, "blocked", frame, start)
 
     def _pass_mark(self, node: Node, work: _Work) -> None:
         with self._state:

@@ -23,6 +23,10 @@ class Event:
 class Interrupted(Event):
     """Speech was cut off: stop playing. No speech from before this event follows it."""
 
+    # From an engine that keeps track of playback: the turn that was cut, and how much of it had been played.
+    turn: int = -1
+    heard_samples: int | None = None
+
 
 @dataclass(frozen=True)
 class Lap:
@@ -31,10 +35,14 @@ class Lap:
     name: str
 
 
+class Drain:
+    """Makes a stage wait until the stages after it are idle. The time counts as blocked."""
+
+
 class Stage:
     """One step of a pipeline. Every method runs on the stage's own thread, after it has been pinned.
 
-    `process` and `finish` yield any number of: a `Lap`; an `Event`, which goes to the owner
+    `process` and `finish` yield any number of: a `Lap`; a `Drain`; an `Event`, which goes to the owner
     (`Interrupted` also raises the epoch); or anything else, which goes to the next stage.
     """
 

@@ -1,0 +1,61 @@
+"""A Llama checkpoint in safetensors as a GGUF file, converted once into the cache."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+from pathlib import Path
+
+import gguf
+from safetensors import safe_open
+
+from omni_pipeline.cache import derived
+from omni_pipeline.gguf_file import GgufFile, write_gguf
+from omni_pipeline.lite.models import Models, read_json, reading
+
+_FORMAT_VERSION = 1
+# Decoding is bound by memory traffic, which this halves against F16.
+_QUANTISATION = gguf.GGMLQuantizationType.Q8_0
+
+_log = logging.getLogger(__name__)
+
+
+def loadable_llm(models: Models) -> GgufFile:
+    return GgufFile(derived(models["llm"], "llm.gguf", _FORMAT_VERSION, partial(_write, models)), models["llm"])
+
+
+def _write(models: Models, path: Path) -> None:
+    _log.info("converting the language model; this happens once")
+    config, tokenizer = read_json(models["llm_config"]), read_json(models["llm_tokens"])
+    writer = gguf.GGUFWriter(path, "llama")
+    heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["attn_q"])
+    writer.add_head_count_kv(heads["attn_k"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    vocabulary, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
+    tokens, kinds = sorted(vocabulary, key=vocabulary.get), gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([int(kinds.CONTROL if token in special else kinds.NORMAL) for token in tokens])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    with reading(models["llm"]), safe_open(models["llm"], "pt") as file:
+        for key in file.keys():  # noqa: SIM118 - it is not a mapping
+            name, values = str(names.get_name(key, (".weight",))), file.get_tensor(key).float().numpy()
+            if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE turns neighbours, not halves
+                values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+            if values.ndim == 1:
+                writer.add_tensor(name, values)
+            else:
+                writer.add_tensor(name, gguf.quantize(values, _QUANTISATION), raw_dtype=_QUANTISATION)
+    write_gguf(writer)

@@ -1,0 +1,66 @@
+"""The files that `lite` needs, in Hugging Face's own cache."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.hub import look_up, reaching
+
+_WHISPER, _LLM, _VOICES = "openai/whisper-base", "HuggingFaceTB/SmolLM2-360M-Instruct", "rhasspy/piper-voices"
+_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+FILES = {
+    "whisper": (_WHISPER, "model.safetensors"),
+    "whisper_config": (_WHISPER, "config.json"),
+    "whisper_tokens": (_WHISPER, "tokenizer.json"),
+    "llm": (_LLM, "model.safetensors"),
+    "llm_config": (_LLM, "config.json"),
+    "llm_tokens": (_LLM, "tokenizer.json"),
+    "voice": (_VOICES, _VOICE),
+    "voice_config": (_VOICES, f"{_VOICE}.json"),
+}
+DESCRIPTION = "whisper-base + SmolLM2-360M-Instruct (Q8_0) + Piper en_US-ljspeech-medium"
+
+Models = dict[str, Path]
+
+_log = logging.getLogger(__name__)
+
+
+def find_models() -> Models:
+    """The network is asked only for what the cache lacks."""
+    cached = {role: huggingface_hub.try_to_load_from_cache(*where) for role, where in FILES.items()}
+    models = {role: Path(path) for role, path in cached.items() if isinstance(path, str)}
+    missing = {role: where for role, where in FILES.items() if role not in models}
+    advice = (
+        f"lite lacks {', '.join(dict.fromkeys(repo for repo, _ in missing.values()))}: set HF_ENDPOINT to a mirror, "
+        f"or run `omni-pipeline download --lite` on a connected machine and copy its cache to "
+        f"{huggingface_hub.constants.HF_HUB_CACHE}"
+    )
+    for role, remote in {role: look_up(*where, advice) for role, where in missing.items()}.items():
+        _log.info("downloading %s of %s (%.1f MB)", remote.name, remote.repo, remote.size / 1e6)
+        with reaching(remote.repo, remote.name, advice):
+            models[role] = Path(huggingface_hub.hf_hub_download(remote.repo, remote.name))
+    return models
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Each library has its own errors for a damaged file, and none of them names it."""
+    try:
+        yield
+    except (OmniError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise OmniError(f"{path}: damaged ({str(error)[:80]}); delete {path.resolve()} and run again") from error
+
+
+def read_json(path: Path) -> Any:
+    with reading(path):
+        return json.loads(path.read_bytes())

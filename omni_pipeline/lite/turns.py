@@ -1,0 +1,98 @@
+"""Finds the user's utterances in the sound: Silero's detector, and the rules of turn-taking over it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import distribution
+
+import numpy as np
+
+from omni_pipeline.events import INPUT_RATE, Floats
+
+STEP = 512  # samples: 32 ms. The counts below are in steps.
+_CONFIRM = 7  # of speech, before it counts as talking; a cough or a click stays under it
+_PAUSE = 20  # of silence that ends a turn
+_FALSE_START = 6  # of silence, after which speech that was never confirmed is forgotten
+_LEAD, _TRAIL = 10, 6  # kept before and after the speech
+_LONGEST = 875  # 28 s, since Whisper takes 30
+_ON, _OFF = 0.5, 0.35
+
+_CONTEXT = 64  # samples that the detector sees again with each step
+_LEVEL, _MOST_GAIN = 0.3, 100.0
+_PEAK_DECAY = 0.5 ** (STEP / INPUT_RATE / 10)  # halves in 10 s
+
+
+class SpeechDetector:
+    """The probability that a step holds speech. Quiet input is raised first."""
+
+    def __init__(self, threads: int) -> None:
+        from omni_pipeline.backends.builtin.onnx_ops import open_session
+
+        # Importing the package would set torch's thread count, so only its model file is used.
+        model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
+        self._session = open_session(str(model), threads)
+        self.reset()
+
+    def reset(self) -> None:
+        self._state = np.zeros((2, 1, 128), np.float32)
+        self._before: Floats = np.zeros(_CONTEXT, np.float32)
+        self._peak = 0.0
+
+    def __call__(self, step: Floats) -> float:
+        window = np.concatenate([self._before, step])
+        self._before = step[-_CONTEXT:]
+        self._peak = max(self._peak * _PEAK_DECAY, float(np.abs(step).max()), _LEVEL / _MOST_GAIN)
+        gain = np.float32(max(_LEVEL / self._peak, 1))
+        feed = {"input": window[None] * gain, "state": self._state, "sr": np.array(INPUT_RATE)}
+        probability, self._state = self._session.run(None, feed)
+        return float(probability[0, 0])
+
+
+@dataclass(frozen=True)
+class Began:
+    """The user is talking."""
+
+
+@dataclass(frozen=True)
+class Said:
+    samples: Floats
+    ends_turn: bool  # false for the pieces of a turn that is too long to transcribe at once
+
+
+class Utterances:
+    def __init__(self) -> None:
+        self._steps: list[Floats] = []
+        self._scores: list[float] = []
+        self._speech = self._silence = 0
+
+    @property
+    def talking(self) -> bool:
+        return self._speech >= _CONFIRM
+
+    def add(self, step: Floats, probability: float) -> Iterator[Began | Said]:
+        self._steps.append(step)
+        self._scores.append(probability)
+        if probability >= (_OFF if self.talking and not self._silence else _ON):
+            self._speech, self._silence = self._speech + 1, 0
+            if self._speech == _CONFIRM:
+                yield Began()
+        else:
+            self._silence += 1
+        if not self.talking and (not self._speech or self._silence >= _FALSE_START):
+            self._speech = 0
+            self._take(max(len(self._steps) - _LEAD, 0))
+        elif self._silence >= _PAUSE:
+            yield from self.finish()
+        elif len(self._steps) >= _LONGEST:
+            late = _LONGEST * 3 // 4
+            yield Said(self._take(late + int(np.argmin(self._scores[late:-_PAUSE]))), ends_turn=False)
+
+    def finish(self) -> Iterator[Said]:
+        if self.talking:
+            yield Said(self._take(len(self._steps) - max(self._silence - _TRAIL, 0)), ends_turn=True)
+        self._speech = 0
+
+    def _take(self, count: int) -> Floats:
+        taken, self._steps, self._scores = self._steps[:count], self._steps[count:], self._scores[count:]
+        return np.concatenate(taken) if taken else np.empty(0, np.float32)

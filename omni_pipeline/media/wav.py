@@ -1,0 +1,40 @@
+"""A mono 16-bit WAV file that is valid after every write, and can be cut back."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from typing import BinaryIO
+
+import numpy as np
+
+from omni_pipeline.events import Floats
+
+_HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
+_MOST_BYTES = 0xFFFFFFFF - _HEADER.size  # past this, about a day, readers take the file's own length
+
+
+class WavWriter:
+    def __init__(self, file: BinaryIO, rate: int) -> None:
+        self._file, self._rate = file, rate
+        self.cut(0)
+
+    def append(self, samples: Floats) -> None:
+        self._file.seek(_HEADER.size + 2 * self.length)
+        self._file.write((np.clip(samples, -1, 1) * 32767).astype("<i2").tobytes())
+        self.cut(self.length + len(samples))
+
+    def cut(self, length: int) -> None:
+        self.length: int = length
+        size, rate = min(2 * length, _MOST_BYTES), self._rate
+        self._file.seek(0)
+        self._file.write(_HEADER.pack(b"RIFF", size + 36, b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size))
+        self._file.truncate(_HEADER.size + 2 * length)
+
+    def sha256(self) -> str:
+        """Of the samples."""
+        digest = hashlib.sha256()
+        self._file.seek(_HEADER.size)
+        while block := self._file.read(1 << 20):
+            digest.update(block)
+        return digest.hexdigest()
