@@ -11,7 +11,6 @@ from threadpoolctl import ThreadpoolController
 
 from omni_pipeline.backends import open_backend
 from omni_pipeline.conversation import Conversation
-from omni_pipeline.errors import OmniError
 from omni_pipeline.lite.recipe import lite_recipe, lite_settings
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm.bundle import Bundle

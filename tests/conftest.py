@@ -8,7 +8,9 @@ import pytest
 from helpers import SHARED, loud, quiet, unavailable, write_wav
 from hypothesis import settings
 
+from omni_pipeline import OmniError
 from omni_pipeline.commands import main
+from omni_pipeline.lite.models import find_models
 from omni_pipeline.minicpm.bundle import LLM_FILE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -74,6 +76,14 @@ def small(shared, tmp_path_factory):
     )
     yield folder / LLM_FILE
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def lite_models():
+    try:
+        return find_models()
+    except OmniError as error:
+        unavailable(f"needs lite's models: {error}")
 
 
 @pytest.fixture

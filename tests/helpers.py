@@ -1,9 +1,11 @@
+import functools
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+import soxr
 
 from omni_pipeline import Decision, Frame, Speech
 
@@ -35,6 +37,19 @@ def converse(engine, *parts, interval_ms=0, finish_reply=False):
     with engine.start() as conversation:
         conversation.play(frames, interval_ms, finish_reply)
         return list(conversation.events())
+
+
+@functools.cache
+def _whisper():
+    from transformers import pipeline
+
+    return pipeline("automatic-speech-recognition", "openai/whisper-base", device="cpu")
+
+
+def transcribe(samples, rate):
+    """By transformers, so that none of our code judges our speech."""
+    sound = soxr.resample(np.asarray(samples, np.float32), rate, 16000)
+    return _whisper()(sound, generate_kwargs={"language": "en", "num_beams": 1})["text"]
 
 
 def only(kind, events):

@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
         # Every file is checked, though the VPM is not loaded for an input without pictures.
         Bundle(settings.model).check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
     args.out_json = args.out_json or args.output / REPORT
-    check_destination(args.output, args.out_json, [path for path in (args.input, args.image, settings.ref_audio) if path])
+    check_destination(
+        args.output, args.out_json, [path for path in (args.input, args.image, settings.ref_audio) if path]
+    )
     for text in _notices(settings, source):
         notice(text)
     with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
@@ -129,7 +131,9 @@ def _feed(
         return {"input": {"name": "microphone", "digest": None}}
     described = {
         "input": {"name": str(args.test[0] if args.test else args.input or "built-in"), "digest": source.digest()},
-        "frames_expected": math.ceil(round((source.seconds + args.tail) * INPUT_RATE) / engine.describe()["frame_samples"]),
+        "frames_expected": math.ceil(
+            round((source.seconds + args.tail) * INPUT_RATE) / engine.describe()["frame_samples"]
+        ),
     }
     silence = itertools.repeat(Frame(np.zeros(INPUT_RATE, np.float32)), args.tail)
     # For MiniCPM-o, perf-duplex's input is a fixed workload: it gets no extra frames to finish a reply.

@@ -96,7 +96,9 @@ class View:
     def _panel(self) -> Group:
         speech_ms = 1000 * self._ledger.samples_made / self._rate
         rtf = f"{self._ledger.compute_ms / speech_ms:.2f}" if speech_ms else "-"
-        status = Text.assemble((f" {self._state:6} ", _STYLES[self._state]), f" {self._seconds:.1f} s   compute RTF {rtf}")
+        status = Text.assemble(
+            (f" {self._state:6} ", _STYLES[self._state]), f" {self._seconds:.1f} s   compute RTF {rtf}"
+        )
         gauges = []
         for name, count in self._fill().items():
             filled = min(-(-_BAR * count // self._depths[name]), _BAR)

@@ -51,7 +51,10 @@ class Chat:
             question = f"{self._history.pop().question} {question}"
         while len(asked := self._message("user", question)) > self._room:
             question = question[len(question) // 8 + 1 :]
-        past = [self._message("user", each.question) + self._message("assistant", each.reply.heard) for each in self._history]
+        past = [
+            self._message("user", each.question) + self._message("assistant", each.reply.heard)
+            for each in self._history
+        ]
         while sum(map(len, past)) + len(asked) > self._room:
             del self._history[0]
             self._evict(past.pop(0))
@@ -59,7 +62,9 @@ class Chat:
 
         wanted = [token for part in (self._system, *past, asked, self._cue) for token in part]
         pairs = zip(self._cached, wanted[:-1], strict=False)
-        same = next((index for index, (old, new) in enumerate(pairs) if old != new), min(len(self._cached), len(wanted) - 1))
+        same = next(
+            (index for index, (old, new) in enumerate(pairs) if old != new), min(len(self._cached), len(wanted) - 1)
+        )
         self._forget(same, len(self._cached) - same)
         self._feed(wanted[same:])
 

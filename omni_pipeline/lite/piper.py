@@ -31,7 +31,8 @@ def _half(path: Path, vocoder: bool) -> onnx.ModelProto:
 
 def _take_noise_as_input(graph: onnx.GraphProto) -> list[str]:
     """Replace each random node by the start of a new input, so that the seed decides the sound."""
-    nodes, names = [], []
+    nodes = []
+    names: list[str] = []
     for node in graph.node:
         if node.op_type != "RandomNormalLike":
             nodes.append(node)
@@ -56,7 +57,9 @@ class PiperFlow:
     def __init__(self, models: Models, threads: int, rng: np.random.Generator) -> None:
         config = read_json(models["voice_config"])
         self._ids = config["phoneme_id_map"]
-        self._scales = np.array([config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")], np.float32)
+        self._scales = np.array(
+            [config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")], np.float32
+        )
         with reading(models["voice"]):
             model = _half(models["voice"], vocoder=False)
             self._noises = _take_noise_as_input(model.graph)

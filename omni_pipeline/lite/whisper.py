@@ -62,7 +62,9 @@ class _DecoderBlock:
         self._query, self._kv = Linear(*query), joined(*key_and_value)
         self._outs = [weights.linear(f"{name}.out_proj", width, width) for name in ("self_attn", "encoder_attn")]
         self._widen, self._narrow = weights.linear("fc1", -1, width, "erf"), weights.linear("fc2", width, -1)
-        self._norms = [weights.norm(f"{name}_layer_norm", width, _EPS) for name in ("self_attn", "encoder_attn", "final")]
+        self._norms = [
+            weights.norm(f"{name}_layer_norm", width, _EPS) for name in ("self_attn", "encoder_attn", "final")
+        ]
 
     def keys_and_values(self, sound: Tensor) -> Tensor:
         return split_heads(self._kv(sound), 2 * self._heads).reshape(2, self._heads, len(sound), -1)
@@ -88,7 +90,9 @@ class Transcriber:
             self.encoder = WhisperEncoder(weights.under("encoder"), *shape)
             weights = weights.under("decoder")
             self._tokens, self._positions = (weights.tensor(f"embed_{name}.weight") for name in ("tokens", "positions"))
-            self._blocks = [_DecoderBlock(weights.under(f"layers.{n}"), width, heads) for n in range(config["decoder_layers"])]
+            self._blocks = [
+                _DecoderBlock(weights.under(f"layers.{n}"), width, heads) for n in range(config["decoder_layers"])
+            ]
             self._norm = weights.norm("layer_norm", width, _EPS)
         self._cache = self._tokens.new_zeros(len(self._blocks), 2, heads, len(self._positions), width // heads)
 

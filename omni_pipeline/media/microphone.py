@@ -41,7 +41,10 @@ class Microphone:
         self.overflows = 0
 
     def __enter__(self) -> Self:
-        kinds = (("input", self._library.InputStream, self._record), ("output", self._library.OutputStream, self._sound))
+        kinds = (
+            ("input", self._library.InputStream, self._record),
+            ("output", self._library.OutputStream, self._sound),
+        )
         with ExitStack() as streams:
             for kind, stream, callback in kinds:
                 rate = self._rates[kind]

@@ -28,7 +28,9 @@ class WavWriter:
         self.length: int = length
         size, rate = min(2 * length, _MOST_BYTES), self._rate
         self._file.seek(0)
-        self._file.write(_HEADER.pack(b"RIFF", size + 36, b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size))
+        self._file.write(
+            _HEADER.pack(b"RIFF", size + 36, b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size)
+        )
         self._file.truncate(_HEADER.size + 2 * length)
 
     def sha256(self) -> str:

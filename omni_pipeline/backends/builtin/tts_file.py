@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 
 from omni_pipeline.cache import derived
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.gguf_file import GgufFile, write_gguf
 
 _FORMAT_VERSION = 1
 
@@ -32,9 +32,4 @@ def _write(official: GgufFile, path: Path) -> None:
     for name, info in official.tensors.items():
         if name.startswith(("blk.", "output_norm.")):
             writer.add_tensor(name, official.raw(name), raw_dtype=info.kind)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    write_gguf(writer)

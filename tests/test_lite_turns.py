@@ -1,0 +1,61 @@
+"""`lite`'s rules of turn-taking, phrasing and memory, without its models."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omni_pipeline.lite.phrases import Phrases
+from omni_pipeline.lite.playback import Reply
+from omni_pipeline.lite.turns import STEP, Began, Said, Utterances
+
+
+def found(*runs):
+    """`runs` are seconds of speech and of silence, in turn."""
+    utterances = Utterances()
+    scores = [1.0 - index % 2 for index, seconds in enumerate(runs) for _ in range(round(seconds * 16000 / STEP))]
+    return [each for score in scores for each in utterances.add(np.full(STEP, score, np.float32), score)]
+
+
+def test_short_bursts_never_add_up_to_talking():
+    assert found(*[0.15, 0.4] * 10) == []
+
+
+def test_a_pause_for_breath_does_not_end_the_turn():
+    began, said = found(1, 0.4, 1, 1)
+    assert began == Began()
+    assert said.ends_turn
+    assert said.samples.sum() == pytest.approx(32000, abs=STEP)
+
+
+def test_a_long_turn_comes_in_pieces_that_whisper_can_take():
+    pieces = [each for each in found(70, 1) if isinstance(each, Said)]
+    assert [piece.ends_turn for piece in pieces] == [False, False, True]
+    assert max(len(piece.samples) for piece in pieces) < 29.5 * 16000
+    assert sum(piece.samples.sum() for piece in pieces) == pytest.approx(70 * 16000, abs=STEP)
+
+
+def phrases_of(pieces):
+    phrases = Phrases()
+    return [*filter(None, map(phrases.add, pieces)), phrases.rest]
+
+
+def test_where_phrases_end():
+    pieces = ["Ask", " for", " Dr", ".", " Li", " at", " 3", ".", "5", ".", " Yes", ".", " Go"]
+    assert phrases_of(pieces) == ["Ask for Dr. Li at 3.5.", " Yes.", " Go"]
+
+
+@given(st.lists(st.text(" .,!ab\n", min_size=1, max_size=4)))
+def test_phrases_lose_no_text(pieces):
+    assert "".join(phrases_of(pieces)) == "".join(pieces)
+
+
+def test_only_speech_that_was_made_and_played_counts_as_heard():
+    reply = Reply(0)
+    reply.plan("aaaa bbbb cccc", 1400)
+    assert reply.play(1000) == ""
+    reply.made(1400, final=True)
+    assert reply.play(1000) == "aaaa bbbb"
+    assert not reply.over
+    assert reply.play(1000) == " cccc"
+    assert reply.over
