@@ -1,0 +1,208 @@
+"""Reads a perf_report.json or a stage_timing.jsonl, and refuses in one line what is neither."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.perf.report import Chunk, Frame, Record, Report, Span
+
+T = TypeVar("T")
+
+REPORT_NAME, TIMING_NAME = "perf_report.json", "stage_timing.jsonl"
+NEWEST_VERSION = 1
+LARGEST = 1e15  # of any figure: it keeps sums and squares finite, and rules out NaN
+
+_EVENTS = ("chunk", "tts", "t2w")
+_DECODER = json.JSONDecoder(strict=False)
+_NUMBER, _FLAG = (float, int), (bool, int)
+_KINDS: dict[tuple[type, ...], str] = {
+    _NUMBER: "a number",
+    _FLAG: "true or false",
+    (int,): "a whole number",
+    (str,): "text",
+    (dict,): "an object",
+    (list,): "a list",
+}
+_OWN_FIELDS = {
+    (int,): ("frames_expected", "frames_pushed", "frame_samples"),
+    (str,): ("engine", "status"),
+    (dict,): ("facts", "stages", "settings", "input", "host", "versions", "device_peaks"),
+}
+
+
+def read_report(path: Path) -> Report:
+    """A folder stands for the report in it."""
+    if path.is_dir():
+        path = report_in(path) or path
+    try:
+        return _parse(path, _text(path))
+    except OSError as error:
+        reason = f"a folder with neither {REPORT_NAME} nor {TIMING_NAME}" if path.is_dir() else error.strerror
+        raise OmniError(f"{path}: {reason}") from None
+    except ValueError as error:
+        raise OmniError(f"{path}: {error}") from None
+
+
+def report_in(folder: Path) -> Path | None:
+    return next((folder / name for name in (REPORT_NAME, TIMING_NAME) if (folder / name).is_file()), None)
+
+
+def _text(path: Path) -> str:
+    raw = path.read_bytes()
+    return raw.decode(json.detect_encoding(raw), "replace").strip("\ufeff\0 \t\r\n")
+
+
+def _parse(path: Path, text: str) -> Report:
+    document, rest, fault = _first_value(text)
+    if isinstance(document, dict) and ("frames" in document or "audio_chunks" in document):
+        if _first_value(rest)[0] is not None:
+            raise ValueError("holds more than one JSON document: keep each report in a file of its own")
+        return _report(path, document)
+    if isinstance(document, dict) and "traceEvents" in document:
+        raise ValueError(f"a trace, which Perfetto opens; the analyser reads the {REPORT_NAME} beside it")
+    if re.match(r'\{\s*"(meta|frames|audio_chunks)"', text) and fault:
+        raise ValueError(f"the report is cut short or damaged ({fault})")
+    if timing := _timing(text):
+        return Report(path, timing_only=True, timing=timing)
+    raise ValueError(f"neither a {REPORT_NAME} nor a {TIMING_NAME}" if text else "the file is empty")
+
+
+def _first_value(text: str) -> tuple[object, str, str]:
+    """The first JSON value and what follows it, or else why there is none."""
+    try:
+        value, end = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError) as error:
+        # A report whose last line is torn off lacks only its closing brace.
+        with suppress(ValueError, RecursionError):
+            if text.endswith("]") and "audio_chunks" in (value := _DECODER.decode(text + "}")):
+                return value, "", ""
+        return None, "", str(error)
+    return value, text[end:].lstrip(), ""
+
+
+def _timing(text: str) -> list[Record]:
+    records = []
+    for line in re.split(r"[\r\n]+", text):
+        with suppress(ValueError, RecursionError):
+            record = _DECODER.decode(line.lstrip("\ufeff"))
+            if isinstance(record, dict) and record.get("event") in _EVENTS:
+                records.append(record)
+    return records
+
+
+def _report(path: Path, document: Record) -> Report:
+    meta, own = (_get(document, key, (dict,)) or {} for key in ("meta", "omni_pipeline"))
+    if (_get(own, "version", (int,)) or 0) > NEWEST_VERSION:
+        raise ValueError(f"report version {own['version']} needs a newer omni_pipeline (this reads {NEWEST_VERSION})")
+    _get(meta, "stream_interval_ms", _NUMBER)
+    _get(meta, "use_tts", _FLAG)
+    _check_own(own)
+    report = Report(
+        path,
+        meta=meta,
+        own=own,
+        frames=_rows(document, "frames", _frame),
+        chunks=_rows(document, "audio_chunks", _chunk),
+        timing=_rows(document, "stage_timing", lambda row, _: row),
+        spans=_spans(_get(document, "spans", (list,)) or []),
+        interruptions=_rows(document, "interruptions", lambda row, _: _get(row, "t_ms", _NUMBER, True)),
+    )
+    if not own and not report.timing:
+        report.timing = _timing_beside(report)
+    return report
+
+
+def _check_own(own: Record) -> None:
+    for kinds, keys in _OWN_FIELDS.items():
+        for key in keys:
+            _get(own, key, kinds)
+    for name in own.get("stages") or ():
+        stage = _get(own["stages"], name, (dict,), True)
+        for key, kind in (("queue", int), ("threads", int), ("device", str)):
+            _get(stage, key, (kind,), True)
+        _get(stage, "cpus", (list,))
+    _get(own.get("host") or {}, "cpus", (int,))
+    for key in ("force_listen_count", "gpu_layers", "tts_gpu_layers", "max_slices"):
+        _get(own.get("settings") or {}, key, (int,))
+
+
+def _timing_beside(report: Report) -> list[Record]:
+    """llama.cpp-omni keeps stage times in a second file, which is taken only if it tells of the same speech."""
+    beside = report.path.with_name(TIMING_NAME)
+    if report.path.name != REPORT_NAME or not beside.is_file():
+        return []
+    timing = _timing(_text(beside))
+    lengths = [record.get("duration_ms") for record in timing if record["event"] == "t2w"]
+    same = len(lengths) >= len(report.chunks) > 0 and all(
+        isinstance(ms, _NUMBER) and abs(ms - 1000 * chunk.seconds) < 1
+        for ms, chunk in zip(lengths, report.chunks, strict=False)
+    )
+    return timing if same else []
+
+
+def _get(row: Record, key: str, kinds: tuple[type, ...], required: bool = False) -> Any:
+    value = row.get(key)
+    if value is None:
+        if required:
+            raise ValueError(f"{key} is missing")
+    elif type(value) not in kinds or (int in kinds and not abs(value) < LARGEST):
+        raise ValueError(f"{key} should be {_KINDS[kinds]}, not {json.dumps(value)[:40]}")
+    return value
+
+
+def _rows(document: Record, key: str, convert: Callable[[Record, int], T]) -> list[T]:
+    rows = []
+    for index, row in enumerate(_get(document, key, (list,)) or ()):
+        if not isinstance(row, dict):
+            raise ValueError(f"{key}[{index}] should be an object")
+        try:
+            rows.append(convert(row, index))
+        except ValueError as error:
+            raise ValueError(f"{key}[{index}].{error}") from None
+    return rows
+
+
+def _frame(row: Record, index: int) -> Frame:
+    ok, number = bool(_get(row, "ok", _FLAG)), _get(row, "frame_id", (int,))
+    return Frame(
+        index + 1 if number is None else number,
+        _get(row, "t_push_ms", _NUMBER),
+        _get(row, "t_done_ms", _NUMBER),
+        _get(row, "ms_total", _NUMBER, True) if ok else None,
+        _get(row, "ms_decode", _NUMBER, True) if ok else None,
+        bool(_get(row, "is_speak", _FLAG)),
+        bool(_get(row, "is_idle", _FLAG)),
+        _get(row, "speak_turn_id", (int,)),
+        _get(row, "text", (str,)),
+    )
+
+
+def _chunk(row: Record, _: int) -> Chunk:
+    return Chunk(
+        _get(row, "t_complete_ms", _NUMBER, True),
+        _get(row, "duration_s", _NUMBER, True),
+        bool(_get(row, "is_final", _FLAG)),
+        _get(row, "audio_turn_id", (int,)),
+        _get(row, "src_cnt", (int,)),
+        _get(row, "rms", _NUMBER),
+    )
+
+
+def _spans(rows: list[Any]) -> list[Span]:
+    """In place, since a long run has millions."""
+    for index, row in enumerate(rows):
+        try:
+            span = rows[index] = Span._make(row[:5])
+            sound = type(span.stage) is type(span.kind) is str and type(span.frame) is int
+            sound = sound and -LARGEST < span.start <= span.end < LARGEST
+        except (TypeError, KeyError):
+            sound = False
+        if not sound:
+            raise ValueError(f"spans[{index}] should be [stage, kind, frame, start, end, label]")
+    return rows

@@ -1,0 +1,80 @@
+"""A run as the analyser sees it, whichever program wrote it down. Times are milliseconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Record = dict[str, Any]
+
+
+class Frame(NamedTuple):
+    number: int
+    push: float | None
+    done: float | None
+    total: float | None  # push to decision; None for a frame that failed
+    decode: float | None
+    speak: bool  # as upstream has it: true on idle frames too
+    idle: bool
+    turn: int | None
+    text: str | None
+
+    @property
+    def talks(self) -> bool:
+        return self.speak and not self.idle
+
+
+class Chunk(NamedTuple):
+    complete: float
+    seconds: float
+    final: bool
+    turn: int | None
+    source: int | None  # the frame that caused it
+    rms: float | None
+
+
+class Span(NamedTuple):
+    stage: str
+    kind: str
+    frame: int
+    start: float
+    end: float
+
+
+@dataclass
+class Report:
+    path: Path
+    timing_only: bool = False  # a stage_timing.jsonl, which has no frames, chunks or clock
+    meta: Record = field(default_factory=dict)
+    own: Record = field(default_factory=dict)  # the `omni_pipeline` section; empty in llama.cpp-omni's reports
+    frames: list[Frame] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    timing: list[Record] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    interruptions: list[float] = field(default_factory=list)
+
+    @property
+    def engine(self) -> str | None:
+        return None if self.timing_only else str(self.own.get("engine", "llama.cpp-omni"))
+
+    @property
+    def lite(self) -> bool:
+        return self.engine == "lite"
+
+    @property
+    def frame_ms(self) -> float:
+        """The input that one frame holds."""
+        return float(self.own.get("frame_samples") or 16_000) / 16
+
+    @property
+    def speech_on(self) -> bool:
+        return bool(self.meta.get("use_tts", True))
+
+    @property
+    def speech_s(self) -> float:
+        return sum(chunk.seconds for chunk in self.chunks)
+
+    def part(self, name: str) -> Record:
+        """A table of the `omni_pipeline` section, such as `settings`."""
+        return self.own.get(name) or {}

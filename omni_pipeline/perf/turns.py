@@ -1,0 +1,83 @@
+"""Each spoken turn as a listener gets it: the wait for its first sound, and the holes in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from omni_pipeline.perf.report import Chunk, Frame, Report
+from omni_pipeline.perf.upstream import audio_turns, match
+
+SILENCE_RMS = 1e-4  # -80 dB
+_SHORTEST_GAP_MS = 1  # less is the rounding of the report's durations
+
+
+class Gap(NamedTuple):
+    start: float
+    ms: float
+
+
+@dataclass(frozen=True)
+class Turn:
+    frames: list[Frame]  # empty if no frame can be tied to the speech
+    chunks: list[Chunk]  # empty if it never became speech
+    first_audio_ms: float | None
+    gaps: list[Gap]
+
+    @property
+    def text(self) -> str:
+        return "".join(frame.text or "" for frame in self.frames)
+
+    @property
+    def seconds(self) -> float:
+        return sum(chunk.seconds for chunk in self.chunks)
+
+    @property
+    def buffer_ms(self) -> float:
+        """Every gap delays the rest of the turn, so holding its start back by their sum avoids them all."""
+        return sum(gap.ms for gap in self.gaps)
+
+
+def spoken_turns(report: Report) -> list[Turn]:
+    """Unlike upstream's, these end at an idle frame or a new turn number."""
+    runs = groupby(report.frames, lambda frame: (frame.talks, frame.turn))
+    spoken, heard = [list(run) for (talks, _), run in runs if talks], audio_turns(report.chunks)
+    if report.own:  # our frames and chunks share their turn numbers
+        numbered: dict[int | None, list[Frame]] = {}
+        for frames in spoken:
+            numbered.setdefault(frames[0].turn, []).extend(frames)
+        pairs = [(numbered.pop(chunks[0].turn, []), chunks) for chunks in heard]
+        spoken = list(numbered.values())
+    else:
+        timed = [frames for frames in spoken if frames[0].push is not None]
+        partners = {id(chunks): frames for frames, chunks in match(report, timed, heard)}
+        pairs = [(partners.get(id(chunks), []), chunks) for chunks in heard]
+        claimed = set(map(id, partners.values()))
+        spoken = [frames for frames in spoken if id(frames) not in claimed]
+
+    decided = {frame.number: frame.done for frame in report.frames} if report.lite else {}
+    turns = [Turn(frames, [], None, []) for frames in spoken]
+    for frames, chunks in pairs:
+        # lite's speech is credited to the frame at which it decided that the user had finished.
+        start = decided.get(chunks[0].source or 0) if report.lite else frames[0].push if frames else None
+        turns.append(Turn(frames, chunks, None if start is None else chunks[0].complete - start, _gaps(chunks)))
+    return sorted(turns, key=lambda turn: (turn.frames[0].push or 0) if turn.frames else turn.chunks[0].complete)
+
+
+def is_silent(chunk: Chunk) -> bool:
+    return chunk.rms is not None and chunk.rms < SILENCE_RMS
+
+
+def _gaps(chunks: list[Chunk]) -> list[Gap]:
+    """For a player that starts at the first chunk, and plays each as soon as it can."""
+    chunks = [chunk for chunk in chunks if chunk.seconds > 0]
+    while chunks and is_silent(chunks[-1]):  # nobody hears a wait for closing silence
+        chunks.pop()
+    gaps, played = [], chunks[0].complete if chunks else 0.0
+    for chunk in chunks:
+        if chunk.complete - played >= _SHORTEST_GAP_MS:
+            gaps.append(Gap(played, chunk.complete - played))
+            played = chunk.complete
+        played += 1000 * chunk.seconds
+    return gaps
