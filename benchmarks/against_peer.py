@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -80,6 +81,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", default=str(len(os.sched_getaffinity(0))))
     parser.add_argument("--interval", type=int, nargs=2, metavar=("OURS", "PEER"), help="ms between frames")
+    parser.add_argument("--ours", type=shlex.split, default=[], metavar="FLAGS", help="more flags for our side")
     args = parser.parse_args()
     ours_ms, peer_ms = args.interval or ((12000, 20000) if args.pictures else (3500, 7000))
 
@@ -88,7 +90,7 @@ def main() -> None:
         write_input(folder, args.pictures)
         shared = ["-m", str(args.model.resolve()), "--ref-audio", str(folder / "voice.wav")]
         shared += ["--test", str(folder / "frame_"), str(FRAMES), "--stream-interval"]
-        ours = [sys.executable, "-m", "omni_pipeline.duplex", "--device", "cpu", "-t", args.threads]
+        ours = [sys.executable, "-m", "omni_pipeline.duplex", "--device", "cpu", "-t", args.threads, *args.ours]
         engines: dict[str, tuple[list[str], dict[str, str]]] = {"ours": ([*ours, *shared, str(ours_ms)], {})}
         if args.peer:
             fair = {"OMP_THREAD_LIMIT": args.threads, "OMNI_T2W_THREADS": args.threads, "OMNI_T2W_DEVICE": "cpu"}

@@ -30,7 +30,9 @@ VARIABLES = {
 }
 # Launchers and test suites leave these in the environment of the programs that they start.
 _OTHERS_VARIABLES = {"OMNI_SERVER_BIN", "OMNI_DIR", "OMNI_ROOT"}
-_PATHS = ("model", "ref_audio", "omni_root", "omni_build")
+# Read by `serve`, whose launchers fix its flags.
+_SERVER_VARIABLES = {f"OMNI_SERVER_{name}" for name in ("CONFIG", "TOKEN", "ALLOW_REMOTE", "ALLOW_PATHS")}
+_PATHS = ("model", "ref_audio", "voice", "voice_models", "omni_root", "omni_build")
 
 
 class Choice(NamedTuple):
@@ -85,7 +87,7 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
 
 def _from_environment(environ: Mapping[str, str]) -> Iterator[Choice]:
     for name in sorted(environ):
-        if name.startswith("OMNI_") and name not in VARIABLES and name not in _OTHERS_VARIABLES:
+        if name.startswith("OMNI_") and name not in {*VARIABLES, *_OTHERS_VARIABLES, *_SERVER_VARIABLES}:
             raise OmniError(f"unknown environment variable {name}{_suggestion(name, VARIABLES)}")
     for variable, names in VARIABLES.items():
         value: object = environ.get(variable)

@@ -113,6 +113,9 @@ class Settings(_Group):
     gpu_layers: Int = Field(default=-1, ge=-1, le=100_000)  # -1: all
     tts_gpu_layers: Int = Field(default=-1, ge=-1, le=100_000)
     flash_attention: bool = False
+    micro_batch: Int = Field(default=256, ge=1, le=256)  # rows that a decoder computes at once
+    kv_cache: Literal["f16", "q8_0", "q4_0"] = "f16"  # the LLM's
+    llm_quant: Literal["int8", "int4"] | None = None
     stages: Stages = Stages()
     event_queue: Int = Field(default=256, ge=1, le=65536)
 
@@ -121,9 +124,12 @@ class Settings(_Group):
     system_prompt: str | None = None
     assistant_prompt: str = ""
     ref_audio: File | None = None
+    voice: File | None = None
+    voice_models: File | None = None
     force_listen_count: Int = Field(default=3, ge=0)
     max_slices: Int = Field(default=1, ge=1, le=9)
     step_size: Int = Field(default=10, ge=1, le=256)
+    prompt_chunk: Int = Field(default=256, ge=1, le=65536)
     ode_steps: Int | None = Field(default=None, ge=1, le=100)
     sampling: Sampling = Sampling()
 

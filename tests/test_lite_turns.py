@@ -29,10 +29,10 @@ def test_a_pause_for_breath_does_not_end_the_turn():
 
 
 def test_a_long_turn_comes_in_pieces_that_whisper_can_take():
-    pieces = [each for each in found(70, 1) if isinstance(each, Said)]
+    pieces = [each for each in found(60, 1) if isinstance(each, Said)]
     assert [piece.ends_turn for piece in pieces] == [False, False, True]
     assert max(len(piece.samples) for piece in pieces) < 29.5 * 16000
-    assert sum(piece.samples.sum() for piece in pieces) == pytest.approx(70 * 16000, abs=STEP)
+    assert sum(piece.samples.sum() for piece in pieces) == pytest.approx(60 * 16000, abs=STEP)
 
 
 def phrases_of(pieces):

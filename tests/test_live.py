@@ -107,7 +107,7 @@ with Microphone() as device:
 
 
 def test_a_machine_without_a_microphone_says_so(tmp_path):
-    (tmp_path / "alsa.conf").touch()
+    (tmp_path / "alsa.conf").write_text("pcm.!default { type hw card 31 }\n")
     environment = os.environ | {
         "ALSA_CONFIG_PATH": str(tmp_path / "alsa.conf"),
         "PULSE_SERVER": f"unix:{tmp_path}/none",

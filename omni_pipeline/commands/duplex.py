@@ -25,6 +25,7 @@ from omni_pipeline.lite.recipe import ignored_settings
 from omni_pipeline.media.microphone import Microphone
 from omni_pipeline.media.recording import NumberedFrames, Recording
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.perf.summary import summary_lines
 from omni_pipeline.recorder import REPORT, Recorder, check_destination
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.settings import Settings
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
         print_engine(engine.describe())
         signals = _converse(engine, source, args)
-        _print_summary(args)
+        print(*summary_lines(args.out_json), f"files in {args.output}", sep="\n")
         if signals and not args.mic:
             exit_now(signals[0])
     return 0
@@ -140,10 +141,6 @@ def _feed(
     fixed = args.test and engine.settings.model
     conversation.play(itertools.chain(source, silence), args.stream_interval, finish_reply=not fixed)
     return described
-
-
-def _print_summary(args: argparse.Namespace) -> None:
-    print(f"files in {args.output}")
 
 
 @contextmanager

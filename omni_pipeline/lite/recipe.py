@@ -22,6 +22,9 @@ _DEFAULTS = {
 } | dict.fromkeys(_ON_CPU, "cpu")
 _MINICPM_ONLY = {
     "ref_audio",
+    "voice",
+    "voice_models",
+    "llm_quant",
     "force_listen_count",
     "max_slices",
     "step_size",
@@ -43,8 +46,9 @@ def lite_settings(settings: Settings) -> Settings:
     for name in _ON_CPU:
         if chosen.get(name, "cpu") not in ("cpu", "auto"):
             raise OmniError(f"{name} is {chosen[name]}, but lite runs that stage on the CPU only")
-    if settings.backend != "builtin":
-        raise OmniError(f"backend {settings.backend} runs MiniCPM-o only: pass -m")
+    for name, value in chosen.items():
+        if name.endswith("backend") and value != "builtin":
+            raise OmniError(f"{name} is {value}, which runs MiniCPM-o only: pass -m")
     fixed = ("vision", *_ON_CPU)
     return settings.changed({name: value for name, value in _DEFAULTS.items() if name in fixed or name not in chosen})
 

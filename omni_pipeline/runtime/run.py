@@ -170,7 +170,7 @@ class Run:
             if isinstance(result, Event):
                 perishable, lane, wait = result.perishable, 0, self._events.wait_for_room
                 if not perishable or epoch == self._epoch:
-                    self._events.put(replace(result, frame=frame, time_ms=now))
+                    self._events.put(replace(result, frame=frame, time_ms=now, overtaken=epoch != self._epoch))
             else:
                 target, lane = self._outlets[node.name]
                 perishable, wait = target.perishable, self._queues[target.name].wait_for_room

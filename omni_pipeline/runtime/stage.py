@@ -17,6 +17,7 @@ class Event:
 
     frame: int = 0  # the input that caused it, counted from 1
     time_ms: float = 0.0
+    overtaken: bool = False  # an interruption came while it was being made, so no speech will follow from it
 
 
 @dataclass(frozen=True, kw_only=True)
