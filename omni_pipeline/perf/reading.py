@@ -198,7 +198,7 @@ def _spans(rows: list[Any]) -> list[Span]:
     """In place, since a long run has millions."""
     for index, row in enumerate(rows):
         try:
-            span = rows[index] = Span._make(row[:5])
+            span = rows[index] = Span._make(row[:6])
             sound = type(span.stage) is type(span.kind) is str and type(span.frame) is int
             sound = sound and -LARGEST < span.start <= span.end < LARGEST
         except (TypeError, KeyError):

@@ -40,6 +40,7 @@ class Span(NamedTuple):
     frame: int
     start: float
     end: float
+    label: str
 
 
 @dataclass
@@ -74,6 +75,10 @@ class Report:
     @property
     def speech_s(self) -> float:
         return sum(chunk.seconds for chunk in self.chunks)
+
+    @property
+    def seeded(self) -> bool:
+        return self.part("facts").get("weights") == "seeded"
 
     def part(self, name: str) -> Record:
         """A table of the `omni_pipeline` section, such as `settings`."""

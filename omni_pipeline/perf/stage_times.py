@@ -37,7 +37,7 @@ def stage_times(report: Report, pooled: Pooled | None) -> dict[str, StageTime]:
 def _from_spans(report: Report) -> dict[str, StageTime]:
     compute: defaultdict[str, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
     idle: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for stage, kind, frame, start, end in report.spans:
+    for stage, kind, frame, start, end, _ in report.spans:
         if kind == "compute":
             compute[stage][frame] += end - start
         else:

@@ -14,7 +14,7 @@ def summary_lines(report: Path) -> list[str]:
     if rtf is None or playback is None:
         return _without_speech(analysis)
     shares = ", ".join(f"{stage} {share:.2f}" for stage, share in analysis.stage_rtf.items())
-    seeded = ", on seeded weights" * (analysis.report.part("facts").get("weights") == "seeded")
+    seeded = ", on seeded weights" * analysis.report.seeded
     lines = [f"{name.replace('_rtf', ' RTF')} {rtf:.2f} ({shares}){seeded}"]
     if turns := analysis.first_audio.turns:
         start = "the end-of-turn decision" if analysis.report.lite else "the turn's first frame"

@@ -1,0 +1,125 @@
+"""`analyze`: where a run's time went, or how two runs differ. It needs the standard library alone."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.perf.analysis import Analysis, analyse
+from omni_pipeline.perf.compare import compare
+from omni_pipeline.perf.limits import EXIT_CODE, LIMITS, broken_limits
+from omni_pipeline.perf.reading import TIMING_NAME, read_report, report_in
+from omni_pipeline.perf.show.blocks import Block, as_html, as_markdown, as_text
+from omni_pipeline.perf.show.comparison_page import comparison_blocks
+from omni_pipeline.perf.show.data import comparison_data, run_data
+from omni_pipeline.perf.show.run_page import html_blocks, text_blocks
+from omni_pipeline.perf.show.words import LANGUAGES, Words
+
+_FORMATS = {"md": "Markdown", "json": "JSON", "html": "one self-contained page, with pictures"}
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    run_help = "a perf_report.json, a stage_timing.jsonl, a run's folder or a folder of runs; give two to compare them"
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=run_help)
+    parser.add_argument("--vs", type=Path, nargs="+", metavar="RUN", help="compare the runs before it with these")
+    parser.add_argument(
+        "--allow-unlike", action="store_true", help="compare unlike engines or workloads, with a warning"
+    )
+    parser.add_argument("--interval-ms", type=int, metavar="N", help="the checks' bound (default: the run's interval)")
+    parser.add_argument("--frames", type=int, metavar="N", help="frames expected, for a report that does not say")
+    parser.add_argument("--lang", choices=LANGUAGES, default="en")
+    for name, text in _FORMATS.items():
+        parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"also write {text}")
+    group = parser.add_argument_group(f"limits (breaking one gives exit code {EXIT_CODE})")
+    group.add_argument("--strict", action="store_true", help="fail on any warning")
+    for flag, text in LIMITS.items():
+        group.add_argument(flag, dest=flag, type=_limit, metavar="X", help=text)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.vs and len(args.runs) > 2:
+        raise OmniError("to compare sets of runs, put --vs between them")
+    sides = [args.runs, args.vs] if args.vs else [[path] for path in args.runs]
+    gc.disable()  # a long report is millions of small objects with no cycles, and scanning them doubles the time
+    try:
+        return _analyse(args, [_load(paths, args) for paths in sides])
+    finally:
+        gc.enable()
+
+
+def _analyse(args: argparse.Namespace, sides: Sequence[Sequence[Analysis]]) -> int:
+    say, outputs = Words(args.lang), _outputs(args, [run.report.path for side in sides for run in side])
+    limits = {flag: limit for flag in LIMITS if (limit := getattr(args, flag)) is not None}
+    broken = [found for run in sides[-1] for found in broken_limits(run, limits, args.strict)]
+    if len(sides) == 2:
+        comparison = compare(sides[0], sides[1], args.allow_unlike)
+        blocks = list(comparison_blocks(comparison, broken, say))
+        _write(outputs, args.lang, blocks, lambda: blocks, lambda: comparison_data(comparison, broken, say))
+        return EXIT_CODE * bool(broken)
+    analysis, *others = sides[0]
+    if others:
+        raise OmniError(f"{args.runs[0]} holds {len(sides[0])} runs: name one, or a second set to compare them with")
+    parts = analysis, broken, say
+    _write(outputs, args.lang, text_blocks(*parts), lambda: html_blocks(*parts), lambda: run_data(*parts))
+    return EXIT_CODE if broken else analysis.upstream.exit_code if analysis.upstream else 0
+
+
+def _limit(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"should be a number, 0 or more, not {text!r}")
+
+
+def _load(paths: Sequence[Path], args: argparse.Namespace) -> list[Analysis]:
+    files = [file for path in paths for file in _runs_in(path) or [path]]
+    return [analyse(read_report(file), args.interval_ms, args.frames) for file in files]
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """The members of a folder of runs: their own folders, or else their files."""
+    if not path.is_dir() or report_in(path):
+        return []
+    members = sorted(path.iterdir())
+    return [*filter(report_in, members)] or [member for member in members if member.suffix in (".json", ".jsonl")]
+
+
+def _outputs(args: argparse.Namespace, inputs: Sequence[Path]) -> dict[str, Path]:
+    outputs = {name: path for name in _FORMATS if (path := getattr(args, name))}
+    read = [file for path in inputs for file in (path, path.with_name(TIMING_NAME)) if file.exists()]
+    if len({path.resolve() for path in outputs.values()}) < len(outputs):
+        raise OmniError("--md, --json and --html each need a file of their own")
+    for name, path in outputs.items():
+        if path.exists() and any(map(path.samefile, read)):
+            raise OmniError(f"--{name} {path} is an input, and would be overwritten")
+    return outputs
+
+
+def _write(
+    outputs: Mapping[str, Path],
+    language: str,
+    blocks: Sequence[Block],
+    page: Callable[[], Sequence[Block]],
+    data: Callable[[], object],
+) -> None:
+    renderers = {
+        "md": lambda: as_markdown(blocks),
+        "json": lambda: json.dumps(data(), indent=2) + "\n",
+        "html": lambda: as_html(page(), language),
+    }
+    for name, path in outputs.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(renderers[name](), encoding="utf-8")
+        except OSError as error:
+            raise OmniError(f"cannot write {path}: {error.strerror}") from None
+    encoding = sys.stdout.encoding or "utf-8"
+    print(as_text(blocks).encode(encoding, "replace").decode(encoding), end="")

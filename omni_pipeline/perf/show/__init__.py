@@ -1,0 +1,1 @@
+"""An analysis or a comparison as text, Markdown, HTML and JSON, in English or Chinese."""

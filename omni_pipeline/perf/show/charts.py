@@ -1,0 +1,166 @@
+"""The page's pictures, as SVG whose size does not grow with the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from omni_pipeline.perf.analysis import Analysis
+from omni_pipeline.perf.occupancy import depths, stays
+from omni_pipeline.perf.report import Report
+from omni_pipeline.perf.show.blocks import Chart, escape
+from omni_pipeline.perf.show.words import Words
+
+_WIDTH, _LEFT, _PLOT, _ROW = 1000, 110, 790, 24  # pixels
+_WINDOW_MS = 90_000  # of a longer run, the timeline shows this much
+_MOST_SHAPES = 20_000
+
+
+class _Canvas:
+    """Labelled rows over one axis, from `first` to `last`."""
+
+    def __init__(self, first: float, last: float) -> None:
+        self._first, self._last = first, last
+        self._shapes: list[str] = []
+        self.top = 0
+
+    def x(self, value: float) -> float:
+        return _LEFT + _PLOT * min(max((value - self._first) / (self._last - self._first), 0), 1)
+
+    def row(self, label: str, remark: str = "") -> None:
+        self.top += _ROW * bool(self._shapes)
+        self.text(_LEFT - 8, 15, label, anchor="end")
+        self.text(_LEFT + _PLOT + 8, 15, remark, "faint")
+        self.rect(_LEFT, _PLOT, "lane")
+
+    def bar(self, start: float, end: float, style: str, tip: str = "", y: float = 1, height: float = 20) -> None:
+        if end >= self._first and start <= self._last and len(self._shapes) < _MOST_SHAPES:
+            self.rect(self.x(start), max(self.x(end) - self.x(start) - 0.4, 0.6), style, tip, y, height)
+
+    def rect(self, x: float, width: float, style: str, tip: str = "", y: float = 1, height: float = 20) -> None:
+        place = f'x="{x:.1f}" y="{self.top + y:.1f}" width="{width:.1f}" height="{height:.1f}"'
+        title = f"<title>{escape(tip)}</title>" * bool(tip)
+        self._shapes.append(f'<rect class="{escape(style)}" {place}>{title}</rect>')
+
+    def text(self, x: float, y: float, text: str, style: str = "", anchor: str = "start") -> None:
+        place = f'x="{x:.1f}" y="{self.top + y:.1f}" text-anchor="{anchor}"'
+        self._shapes.append(f'<text class="{style}" {place}>{escape(text)}</text>')
+
+    def axis(self, scale: float = 1, unit: str = "") -> None:
+        self.top += _ROW
+        rough = (self._last - self._first) / scale / 10
+        step = next(n for n in (m * 10 ** math.floor(math.log10(rough)) for m in (1, 2, 5, 10)) if n >= rough)
+        for tick in range(math.ceil(self._first / scale / step), math.floor(self._last / scale / step) + 1):
+            self.rect(self.x(tick * step * scale) - 0.5, 1, "grid", y=-2, height=5)
+            self.text(self.x(tick * step * scale), 15, f"{tick * step:g}{unit}", "faint", "middle")
+
+    def limit(self, value: float) -> None:
+        self._shapes.append(f'<path class="limit" d="M{self.x(value):.1f} 0V{self.top + _ROW}"/>')
+
+    def legend(self, entries: Iterable[tuple[str, str]]) -> None:
+        self.top += _ROW - 4
+        x = _LEFT
+        for style, label in entries:
+            self.rect(x, 10, style, y=6, height=10)
+            self.text(x + 14, 15, label, "faint")
+            x += 34 + sum(7 if character.isascii() else 12 for character in label)
+
+    def chart(self, title: str) -> Chart:
+        frame = f'viewBox="0 0 {_WIDTH} {self.top + _ROW}" role="img" aria-label="{escape(title)}"'
+        return Chart(title, f"<svg {frame}>{''.join(self._shapes)}</svg>")
+
+
+def charts(analysis: Analysis, say: Words) -> Iterator[Chart]:
+    report = analysis.report
+    if analysis.stages:
+        yield _shares(analysis, say)
+    ends = [frame.done or 0 for frame in report.frames] + [span.end for span in report.spans[-64:]]
+    end = max(ends + [end for _, end in _played(analysis)], default=0)
+    if end >= 1:
+        yield _timeline(analysis, end, say)
+        yield _queues(report, end, say)
+
+
+def _shares(analysis: Analysis, say: Words) -> Chart:
+    (name, rtf), shares = analysis.rtf, analysis.stage_rtf
+    canvas = _Canvas(0, 1.1 * max(1, sum(shares.values()), *(stage.load for stage in analysis.stages.values())))
+    if shares:
+        canvas.row(say(name), f"{rtf:.2f}")
+        reached = 0.0
+        for stage, share in shares.items():
+            canvas.bar(reached, reached + share, f"compute {stage}", f"{stage} {share:.3f}")
+            reached += share
+    for stage, times in analysis.stages.items():
+        canvas.row(say("load", stage=stage), f"{times.load:.2f}")
+        canvas.bar(0, times.load, f"compute {stage}", y=5, height=12)
+    canvas.limit(1)
+    canvas.axis()
+    keys = [(f"compute {stage}", f"{stage} {share:.2f}") for stage, share in shares.items()]
+    canvas.legend([*keys, ("gap", say("real_time"))])
+    return canvas.chart(say("shares"))
+
+
+def _played(analysis: Analysis) -> Iterator[tuple[float, float]]:
+    """From each turn's first chunk until it has been played, or is cut off."""
+    cuts = iter(sorted(analysis.report.interruptions))
+    cut = -math.inf
+    for turn in analysis.turns:
+        if turn.chunks:
+            start = turn.chunks[0].complete
+            while cut < start:
+                cut = next(cuts, math.inf)
+            yield start, min(start + 1000 * turn.seconds + turn.buffer_ms, cut)
+
+
+def _timeline(analysis: Analysis, end: float, say: Words) -> Chart:
+    report, first, title = analysis.report, 0.0, say("timeline")
+    if end > _WINDOW_MS:
+        slowest = max(report.frames, key=lambda frame: frame.total or 0, default=None)
+        first = min(max(((slowest and slowest.done) or 0) - _WINDOW_MS / 2, 0), end - _WINDOW_MS)
+        end = first + _WINDOW_MS
+        title = say("timeline_part", first=first / 1000, last=end / 1000)
+    canvas = _Canvas(first, end)
+
+    canvas.row(say("row_decision"))
+    for frame in report.frames:
+        if frame.push is not None and frame.done is not None and frame.done >= first and frame.push <= end:
+            state = "idle" if frame.idle else "speak" if frame.speak else "listen"
+            tip = f"#{frame.number} {say(f'key_{state}')} {frame.done - frame.push:.0f} ms {frame.text or ''}"
+            canvas.bar(frame.push, frame.done, state, tip, y=1 + 7 * (frame.number % 3), height=6)  # they overlap
+    shown = [span for span in report.spans if span.end >= first and span.start <= end]
+    for stage in analysis.stages if report.spans else ():
+        canvas.row(stage)
+        for span in shown:
+            ms = span.end - span.start
+            if span.stage == stage and span.kind in ("compute", "wait", "blocked") and ms >= 0.5:
+                y, height = {"compute": (1, 15), "blocked": (6, 5), "wait": (17, 4)}[span.kind]
+                style = f"compute {stage}" if span.kind == "compute" else span.kind
+                canvas.bar(
+                    span.start, span.end, style, f"#{span.frame} {say(f'key_{span.kind}')} {ms:.1f} ms", y, height
+                )
+    canvas.row(say("row_playback"))
+    for start, stop in _played(analysis):
+        canvas.bar(start, stop, "speak")
+    for gap in (gap for turn in analysis.turns for gap in turn.gaps):
+        canvas.bar(gap.start, gap.start + gap.ms, "gap", f"{say('key_gap')} {gap.ms:.0f} ms")
+    canvas.axis(1000, " s")
+    keys = ["listen", "speak", "idle", *["compute", "wait", "blocked"] * bool(report.spans), "gap"]
+    canvas.legend((key, say(f"key_{key}")) for key in keys)
+    return canvas.chart(title)
+
+
+def _queues(report: Report, end: float, say: Words) -> Chart:
+    canvas = _Canvas(0, end)
+    for stage, items in stays(report).items():
+        columns, depth = depths(items, end, _PLOT), report.part("stages").get(stage, {}).get("queue")
+        peak, x = max(columns), _LEFT
+        label = say("input") if stage == "input" else stage
+        canvas.row(label, say("peak_of" if depth else "peak", peak=peak, depth=depth))
+        for level, run in groupby(columns):
+            width, height = len(list(run)), 20 * level / max(peak, 4)
+            if level > 0:
+                canvas.rect(x, width, f"compute {stage}", str(level), 21 - height, height)
+            x += width
+    canvas.axis(1000, " s")
+    return canvas.chart(say("queues"))

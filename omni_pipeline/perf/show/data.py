@@ -1,0 +1,63 @@
+"""The JSON of `--json`. Its keys and codes are the same in every language."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+from omni_pipeline.perf.advice import advise
+from omni_pipeline.perf.analysis import Analysis
+from omni_pipeline.perf.compare import Comparison
+from omni_pipeline.perf.findings import Finding, notes, warnings
+from omni_pipeline.perf.report import Record
+from omni_pipeline.perf.show.comparison_page import comparison_notes
+from omni_pipeline.perf.show.words import Words
+
+VERSION = 1
+_COPIED = ("status", "facts", "input", "host", "versions", "peak_memory_mb", "device_peaks")
+
+
+def run_data(analysis: Analysis, broken: Sequence[Finding], say: Words) -> Record:
+    report, pooled, advice = analysis.report, analysis.pooled, advise(analysis)
+    stages = {
+        name: {key: getattr(stage, key) for key in ("compute_ms", "wait_ms", "blocked_ms", "load")}
+        | report.part("stages").get(name, {})
+        for name, stage in analysis.stages.items()
+    }
+    return {
+        "version": VERSION,
+        "file": str(report.path),
+        **(asdict(analysis.upstream) if analysis.upstream else {}),
+        "pooled_rtf": pooled.rtf if pooled else None,
+        "core_frames": len(pooled.core) if pooled else None,
+        "compute_rtf": analysis.compute_rtf,
+        "stage_rtf": analysis.stage_rtf,
+        "stages": stages,
+        "first_audio": analysis.first_audio._asdict(),
+        "playback": analysis.playback._asdict() if analysis.playback else None,
+        "frames": analysis.frames._asdict(),
+        "run": {"engine": report.engine, "seed": report.part("settings").get("seed")}
+        | {key: report.own.get(key) for key in _COPIED},
+        "warnings": _worded(warnings(analysis), say),
+        "notes": _worded(notes(analysis), say),
+        "broken_limits": _worded(broken, say),
+        "bottleneck": {"stage": advice.stage, "load": advice.load},
+        "try_next": {"setting": advice.setting, "reason": say.finding(advice.reason)},
+    }
+
+
+def comparison_data(comparison: Comparison, broken: Sequence[Finding], say: Words) -> Record:
+    return {
+        "version": VERSION,
+        "rows": [row._asdict() for row in comparison.rows],
+        "unlike": comparison.unlike,
+        "changed": comparison.changed,
+        "notes": _worded(comparison_notes(comparison), say),
+        "broken_limits": _worded(broken, say),
+        "a": [run_data(run, (), say) for run in comparison.a],
+        "b": [run_data(run, (), say) for run in comparison.b],
+    }
+
+
+def _worded(findings: Iterable[Finding], say: Words) -> list[Record]:
+    return [{"code": found.code, "text": say.finding(found)} for found in findings]

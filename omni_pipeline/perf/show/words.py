@@ -1,0 +1,24 @@
+"""Wording by key, in the reader's language."""
+
+from __future__ import annotations
+
+from omni_pipeline.perf.findings import Finding
+from omni_pipeline.perf.show import chinese, english
+
+LANGUAGES = {"en": english.WORDS, "zh": chinese.WORDS}
+
+
+class Words:
+    def __init__(self, language: str) -> None:
+        self.language = language
+
+    def __call__(self, key: str, /, **values: object) -> str:
+        return LANGUAGES[self.language][key].format(**values)
+
+    def finding(self, found: Finding) -> str:
+        named = {"figure": self(found.values["figure"])} if "figure" in found.values else {}
+        return self(found.code, **found.values | named)
+
+
+def number(value: float | None, digits: int = 0, unit: str = "") -> str:
+    return "-" if value is None else f"{value:.{digits}f} {unit}".strip()
