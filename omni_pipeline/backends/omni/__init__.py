@@ -1,0 +1,49 @@
+"""The six modules on the user's llama.cpp-omni build, through a C shim of our own."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from omni_pipeline.backends.builtin.tts_file import loadable_tts
+from omni_pipeline.backends.omni.build import find_build
+from omni_pipeline.backends.omni.decoder import OmniDecoder
+from omni_pipeline.backends.omni.encoders import OmniAudio, OmniVision
+from omni_pipeline.backends.omni.library import Library
+from omni_pipeline.backends.omni.token2wav import OmniFlow, OmniVocoder
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.settings import Settings
+
+
+class OmniBackend:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._build = find_build(settings)
+        self._shim = self._build.shim()  # now, so that a fault shows before any weights load
+
+    @cached_property
+    def _library(self) -> Library:
+        """Loaded by the first stage that needs it, once the devices have been set up and that thread is pinned."""
+        return Library(self._build, self._shim)
+
+    def vision(self, bundle: Bundle, placement: Placement) -> OmniVision:
+        return OmniVision(self._library, bundle["vision"], placement)
+
+    def audio(self, bundle: Bundle, placement: Placement) -> OmniAudio:
+        return OmniAudio(self._library, bundle["audio"], placement)
+
+    def llm(self, bundle: Bundle, placement: Placement) -> OmniDecoder:
+        settings = self._settings
+        return OmniDecoder(
+            self._library, bundle.llm, placement, settings.context, settings.gpu_layers, settings.flash_attention
+        )
+
+    def tts(self, bundle: Bundle, placement: Placement) -> OmniDecoder:
+        settings, file = self._settings, loadable_tts(bundle["tts"])
+        return OmniDecoder(self._library, file, placement, 0, settings.tts_gpu_layers, settings.flash_attention)
+
+    def flow(self, bundle: Bundle, placement: Placement) -> OmniFlow:
+        return OmniFlow(self._library, bundle, placement)
+
+    def vocoder(self, bundle: Bundle, placement: Placement) -> OmniVocoder:
+        return OmniVocoder(self._library, bundle["hifigan2"], placement)

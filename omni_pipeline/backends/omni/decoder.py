@@ -1,0 +1,56 @@
+"""The LLM or the TTS on the build's libllama."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import byref, c_int
+
+import numpy as np
+
+from omni_pipeline.backends.omni.library import Library, Module
+from omni_pipeline.events import Floats
+from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.runtime.placement import Placement
+
+_BATCH = 256
+
+
+class OmniDecoder(Module):
+    def __init__(
+        self, library: Library, file: GgufFile, placement: Placement, context: int, layers: int, flash_attention: bool
+    ) -> None:
+        """`context` 0 is the model's own length; `layers` on the device, -1 is all."""
+        self._file = file
+        self._tokens, self._width = file.expect("token_embd.weight", -1, -1)
+        self.capacity = context or int(file.key(f"{file.key('general.architecture')}.context_length"))
+        super().__init__(library, "decoder", placement, file.path, self.capacity, _BATCH, layers, flash_attention)
+
+    def tokenize(self, text: str) -> list[int]:
+        data, count = text.encode(errors="replace"), c_int()
+        tokens = np.empty(len(data) + 1, np.int32)
+        self._call("tokenize", data, len(data), tokens, byref(count))
+        return [int(token) for token in tokens[: count.value]]
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        return self._file.rows("token_embd.weight", tokens)
+
+    def feed(self, rows: Floats, *, logits: bool = True, hidden: bool = False) -> None:
+        if len(rows):
+            self._call("feed", np.ascontiguousarray(rows, np.float32), logits, hidden)
+
+    def logits(self) -> Floats:
+        return self._read("logits", self._tokens)
+
+    def hidden(self) -> Floats:
+        return self._read("hidden", self._width)
+
+    def forget(self, first: int, count: int) -> None:
+        self._call("forget", first, count)
+
+    def reset(self) -> None:
+        self._call("reset")
+
+    def _read(self, name: str, size: int) -> Floats:
+        values = np.empty(size, np.float32)
+        self._call(name, values)
+        return values
