@@ -6,40 +6,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from omni_pipeline.chat.session import Chat
     from omni_pipeline.config import load_settings
     from omni_pipeline.conversation import Conversation
     from omni_pipeline.engine import Engine, open_engine
-    from omni_pipeline.errors import OmniError
-    from omni_pipeline.events import Decision, Frame, Heard, Speech
+    from omni_pipeline.errors import ContextError, OmniError
+    from omni_pipeline.events import Decision, Finished, Frame, Heard, Message, Speech, Text
     from omni_pipeline.media.recording import Recording
+    from omni_pipeline.options import Options
     from omni_pipeline.runtime.stage import Event, Interrupted
     from omni_pipeline.settings import Settings
 
 __version__ = "0.1.0"
 __all__ = [
+    "Chat",
+    "ContextError",
     "Conversation",
     "Decision",
     "Engine",
     "Event",
+    "Finished",
     "Frame",
     "Heard",
     "Interrupted",
+    "Message",
     "OmniError",
+    "Options",
     "Recording",
     "Settings",
     "Speech",
+    "Text",
     "load_settings",
     "open_engine",
 ]
 
 # Imported on first use, so that the report tools run on the standard library alone.
 _HOMES = {
+    "chat.session": ("Chat",),
     "config": ("load_settings",),
     "conversation": ("Conversation",),
     "engine": ("Engine", "open_engine"),
-    "errors": ("OmniError",),
-    "events": ("Decision", "Frame", "Heard", "Speech"),
+    "errors": ("ContextError", "OmniError"),
+    "events": ("Decision", "Finished", "Frame", "Heard", "Message", "Speech", "Text"),
     "media.recording": ("Recording",),
+    "options": ("Options",),
     "runtime.stage": ("Event", "Interrupted"),
     "settings": ("Settings",),
 }

@@ -1,41 +1,41 @@
-"""One conversation: frames go in, events come out."""
+"""One duplex conversation: frames go in, events come out."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame
 from omni_pipeline.framing import Framer
+from omni_pipeline.inputs import Opening, Step
 from omni_pipeline.recipe import Recipe
 from omni_pipeline.runtime.run import Run
-from omni_pipeline.runtime.stage import Event
 from omni_pipeline.runtime.timeline import Span
+from omni_pipeline.session import Session
 
 _LONGEST_FINISH_S = 120  # of silence fed after the input, to a model that will not stop talking
 
 
-class Conversation:
-    """Made by `Engine.start`. Every queue is bounded, so feed it on one thread and read `events` on another.
+class Conversation(Session):
+    """Made by `Engine.start`. `play` does the feeding on a thread of its own."""
 
-    `play` does the feeding on a thread of its own. `interrupt` and `close` may come from any thread.
-    """
+    _CHANGEABLE = ("sampling", "max_slices", "force_listen_count")
 
-    def __init__(self, run: Run, recipe: Recipe, observer: Callable[[Span], None] | None) -> None:
-        self._run, self._recipe, self._observer = run, recipe, observer
+    def __init__(self, run: Run, recipe: Recipe, opening: Opening, observer: Callable[[Span], None] | None) -> None:
+        super().__init__(run, recipe, opening, observer)
         self._framer = Framer(recipe.frame_samples)
-        self._frames = 0
         self._pace_ms: float | None = None  # between frames; None while the input keeps its own time
 
     def push(self, frame: Frame) -> None:
         """Add input of any length. Waits while the first queues are full; nothing is ever dropped."""
         if frame.pictures and not self._recipe.sees:
             raise OmniError(f"this {self._recipe.name} engine has no vision, so it cannot take pictures")
+        if frame.text:
+            self._require("typing")
         for whole in self._framer.add(frame):
             self._send(whole)
 
@@ -74,37 +74,19 @@ class Conversation:
 
         threading.Thread(target=feed, name="omni-input", daemon=True).start()
 
-    def events(self) -> Iterator[Event]:
-        """Every event until the conversation is over. Raises `OmniError` if it ended in a failure."""
-        return self._run.events()
-
-    def interrupt(self) -> None:
-        """Discard the speech that has not been read yet, and make the model listen."""
-        self._run.interrupt()
-
-    def queue_fill(self) -> dict[str, int]:
-        """For each stage, the items that wait for it or that it is working on."""
-        return self._run.fill()
-
-    def close(self) -> None:
-        """Stop now, without draining."""
-        self._run.stop()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def change(self, settings: Mapping[str, object]) -> None:
+        """As for any session. A `force_listen_count` counts from the next frame."""
+        super().change(settings)
+        if "force_listen_count" in settings:
+            until = self._inputs + self._settings.force_listen_count
+            self._settings = self._settings.changed({"force_listen_count": until})
 
     def _send(self, frame: Frame) -> None:
-        timeline = self._run.timeline
-        if not self._frames:
-            timeline.start(self._observer)
+        self._start_clock()
         if self._pace_ms == 0 and self._recipe.input_is_clock:
             self._run.barrier(self._recipe.nodes[-1].name)
         # A paced frame counts from when it was due, so that full queues show as latency.
-        due = self._frames * self._pace_ms if self._pace_ms else timeline.now()
+        due = self._inputs * self._pace_ms if self._pace_ms else self._run.timeline.now()
         self._run.sleep_until(due)
-        self._frames += 1
-        timeline.record("input", "wait", self._frames, due)
-        self._run.push(frame, self._frames)
+        step = Step(**vars(frame), settings=self._settings, cut=self._count_input(due))
+        self._run.push(step, self._inputs)

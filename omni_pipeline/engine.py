@@ -5,18 +5,24 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 from threadpoolctl import ThreadpoolController
 
 from omni_pipeline.backends import open_backend
+from omni_pipeline.chat.session import Chat
 from omni_pipeline.conversation import Conversation
+from omni_pipeline.errors import OmniError
+from omni_pipeline.inputs import Opening
 from omni_pipeline.lite.recipe import lite_recipe, lite_settings
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.recipe import minicpm_recipe
+from omni_pipeline.options import Options, changed, with_chat_defaults
 from omni_pipeline.recipe import Recipe
 from omni_pipeline.runtime.pipeline import Pipeline
+from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.timeline import Span, Timeline
 from omni_pipeline.settings import Settings
 
@@ -28,6 +34,7 @@ class Engine:
 
     def __init__(self, recipe: Recipe, settings: Settings, progress: Callable[[str], None] = lambda _: None) -> None:
         self.settings = settings
+        self.abilities = recipe.abilities
         self._recipe = recipe
         self._pipeline = Pipeline(recipe.nodes, settings.event_queue)
         share_process()
@@ -56,13 +63,19 @@ class Engine:
             "load_s": round(self._load_s, 3),
         }
 
-    def start(self, observer: Callable[[Span], None] | None = None) -> Conversation:
-        """Reset the stages and feed the system prompt. `observer` gets every span, on the stages' threads."""
-        run = self._pipeline.start(Timeline())
-        if self._recipe.prompt is not None:
-            run.push(self._recipe.prompt, frame=0)
-            run.barrier(self._recipe.nodes[-1].name)
-        return Conversation(run, self._recipe, observer)
+    def start(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Conversation:
+        """Reset the stages for a duplex conversation. `observer` gets every span, on the stages' threads."""
+        if "duplex" not in self.abilities:
+            raise OmniError(f"{self.settings.model} is a text-only model, which can chat but not listen or speak")
+        opening = self._opening(options or Options(), duplex=True)
+        return Conversation(self._run(opening), self._recipe, opening, observer)
+
+    def chat(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Chat:
+        """Reset the stages for a turn-based chat."""
+        if self._recipe.prepare is None:
+            raise OmniError(f"the {self._recipe.name} engine cannot chat")
+        opening = self._opening(options or Options(), duplex=False)
+        return Chat(self._run(opening), self._recipe, opening, observer)
 
     def close(self) -> None:
         self._pipeline.close()
@@ -72,6 +85,21 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _opening(self, options: Options, duplex: bool) -> Opening:
+        settings = changed(self.settings if duplex else with_chat_defaults(self.settings), options.settings)
+        opening = Opening(settings, duplex, options.raw_prompt, options.reference, options.voice)
+        if settings.speech and "speech" not in self.abilities:
+            notice = "there is no speech, since the engine was opened without it"
+            opening = replace(opening, settings=settings.changed({"speech": False}), notices=(notice,))
+        return self._recipe.prepare(opening) if self._recipe.prepare else opening
+
+    def _run(self, opening: Opening) -> Run:
+        run = self._pipeline.start(Timeline())
+        if self._recipe.prepare:
+            run.push(opening, frame=0)
+            run.barrier(self._recipe.nodes[-1].name)
+        return run
 
 
 def open_engine(settings: Settings | None = None, progress: Callable[[str], None] = lambda _: None) -> Engine:

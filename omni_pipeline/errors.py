@@ -5,6 +5,10 @@ class OmniError(Exception):
     """A fault whose message names its cause in one line. Commands print it without a traceback."""
 
 
+class ContextError(OmniError):
+    """A request and its reply do not fit the LLM's context."""
+
+
 class StageError(OmniError):
     """A stage failed, which ended the conversation. The original exception is the `__cause__`."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -23,6 +24,16 @@ class Frame:
     sound: Floats  # mono, 16 kHz, within -1 to 1
     pictures: tuple[Picture, ...] = ()
     force_listen: bool = False  # listen to this frame; a turn that is still open is interrupted
+    text: str = ""  # what the user typed meanwhile
+    max_slices: int | None = None  # for these pictures, in place of the setting
+
+
+@dataclass(frozen=True)
+class Message:
+    """A message of a turn-based chat. Sound is mono at 16 kHz, and a `Frame` is a second of video."""
+
+    role: Literal["system", "user", "assistant"]
+    content: str | Sequence[str | Floats | Picture | Frame]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +44,7 @@ class Decision(Event):
     text: str = ""
     turn: int = -1  # the spoken turn, counted from 0
     positions: int = 0  # in the LLM's context afterwards
+    ends_turn: bool = False  # these are the turn's last words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +65,25 @@ class Speech(Event):
     rate: int
     turn: int
     final: bool  # the turn's last piece
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Event):
+    """The next piece of a chat's reply, in whole characters."""
+
+    text: str
+    turn: int
+    thought: bool = False
+    final: bool = False  # the LLM has finished; speech may still follow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished(Event):
+    """The last event of a chat's reply, after all its text and speech."""
+
+    turn: int
+    reason: Literal["stop", "length", "interrupted"]
+    prompt_tokens: int  # the whole history, with a token for each embedding of sound and pictures
+    cached_tokens: int  # those of them that did not have to be fed
+    reply_tokens: int
+    thought_tokens: int  # those of them that came before the answer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,43 +12,62 @@ from omni_pipeline.events import Floats, Frame, Picture
 
 MAX_PIXELS = 64_000_000
 MAX_ASPECT = 100
+MAX_SLICES = 9
+MAX_TEXT = 4096  # characters in one frame
 
 
 class Framer:
-    """A packet's pictures go with the frame in which it begins, and replace those of earlier packets there."""
+    """A packet's text and pictures go with the frame in which it begins. Pictures replace earlier ones there."""
 
     def __init__(self, samples: int) -> None:
         self._samples = samples
-        self._sound: Floats = np.empty(0, np.float32)
-        self._pictures: tuple[Picture, ...] = ()
-        self._force_listen = False
+        self._held = Frame(np.empty(0, np.float32))
 
     def add(self, packet: Frame) -> Iterator[Frame]:
-        _check(packet)
-        self._sound = np.concatenate([self._sound, packet.sound], dtype=np.float32)
-        self._pictures = tuple(picture.copy() for picture in packet.pictures) or self._pictures
-        self._force_listen |= packet.force_listen
-        while len(self._sound) >= self._samples:
-            yield Frame(self._sound[: self._samples], self._pictures, self._force_listen)
-            self._sound, self._pictures = self._sound[self._samples :], ()
-            self._force_listen = packet.force_listen and len(self._sound) > 0
+        check_frame(packet)
+        held = self._held
+        self._held = Frame(
+            np.concatenate([held.sound, packet.sound], dtype=np.float32),
+            tuple(picture.copy() for picture in packet.pictures) or held.pictures,
+            held.force_listen or packet.force_listen,
+            held.text + packet.text,
+            packet.max_slices if packet.pictures else held.max_slices,
+        )
+        while len(self._held.sound) >= self._samples:
+            whole, rest = self._held.sound[: self._samples], self._held.sound[self._samples :]
+            yield replace(self._held, sound=whole)
+            self._held = Frame(rest, force_listen=packet.force_listen and len(rest) > 0)
 
     def flush(self) -> Iterator[Frame]:
         """What is left, filled up with silence."""
-        if len(self._sound) or self._pictures:
-            yield from self.add(Frame(np.zeros(self._samples - len(self._sound), np.float32)))
+        if len(self._held.sound) or self._held.pictures or self._held.text:
+            yield from self.add(Frame(np.zeros(self._samples - len(self._held.sound), np.float32)))
 
 
-def _check(packet: Frame) -> None:
-    sound = packet.sound
+def check_frame(frame: Frame) -> None:
+    check_sound(frame.sound, "a frame's sound")
+    for picture in frame.pictures:
+        check_picture(picture)
+    if not isinstance(frame.text, str) or len(frame.text) > MAX_TEXT:
+        raise OmniError(f"a frame's text must be a string of {MAX_TEXT} characters at most")
+    slices = frame.max_slices
+    if slices is not None and not (type(slices) is int and 1 <= slices <= MAX_SLICES):
+        raise OmniError(f"a frame's max_slices should be a whole number from 1 to {MAX_SLICES}, not {slices!r}")
+
+
+def check_sound(sound: object, what: str) -> Floats:
     if not isinstance(sound, np.ndarray) or sound.ndim != 1 or sound.dtype.kind != "f":
-        raise OmniError("a frame's sound must be a one-dimensional float array: mono, 16 kHz, within -1 to 1")
+        raise OmniError(f"{what} must be a one-dimensional float array: mono, 16 kHz, within -1 to 1")
     if not np.isfinite(sound).all():
-        raise OmniError("a frame's sound holds NaN or infinite samples")
-    for picture in packet.pictures:
-        if not isinstance(picture, np.ndarray) or picture.dtype != np.uint8 or picture.shape[2:] != (3,):
-            raise OmniError("a picture must be a uint8 array of [height, width, 3]")
-        check_picture_size(picture.shape[1], picture.shape[0], "a picture")
+        raise OmniError(f"{what} holds NaN or infinite samples")
+    return sound
+
+
+def check_picture(picture: object) -> Picture:
+    if not isinstance(picture, np.ndarray) or picture.dtype != np.uint8 or picture.shape[2:] != (3,):
+        raise OmniError("a picture must be a uint8 array of [height, width, 3]")
+    check_picture_size(picture.shape[1], picture.shape[0], "a picture")
+    return picture
 
 
 def check_picture_size(width: int, height: int, what: object) -> None:

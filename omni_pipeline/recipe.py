@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from omni_pipeline.inputs import Opening
 from omni_pipeline.placing import place
 from omni_pipeline.runtime.stage import Node, Stage
 from omni_pipeline.settings import Settings
@@ -21,7 +22,8 @@ class Recipe:
     decider: str  # the stage that yields each frame's Decision
     reply_open: Callable[[], bool]  # asked while the decider is idle: would more input finish a reply?
     input_is_clock: bool = False  # it times its playback by the frames, so those must not outrun the work
-    prompt: object = None  # goes through the stages ahead of each conversation's first frame
+    abilities: frozenset[str] = frozenset({"duplex", "sound", "speech"})  # as Engine.abilities
+    prepare: Callable[[Opening], Opening] | None = None  # fills in defaults, and notes what it cannot use
     facts: Mapping[str, str] = field(default_factory=dict)  # for the start-up lines and the report
 
 

@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_pipeline import Decision, Interrupted, OmniError, Settings
+from omni_pipeline.inputs import Opening, Step
 from omni_pipeline.minicpm.dialogue import Dialogue, Words
+from omni_pipeline.prefix import PrefixCache
 
 SPEAK, LISTEN, CHUNK, TURN = "<|speak|>", "<|listen|>", "<|chunk_eos|>", "<|turn_eos|>"
 
@@ -62,17 +64,24 @@ class Talk:
     def __init__(self, capacity=4096, voice=None, **settings):
         self.ids, self.script = Names(), []
         self.model = ListModel(self.ids, capacity)
-        chosen = Settings().changed({"force_listen_count": 0} | settings)
-        self.dialogue = Dialogue(self.model, self.ids, lambda _: self.ids[self.script.pop(0)], chosen)
-        self.dialogue.begin(voice and self.rows(voice))
+        self.settings = Settings().changed({"force_listen_count": 0} | settings)
+        opening = Opening(self.settings, duplex=True, reference=voice and self.rows(voice))
+        self.dialogue = Dialogue(PrefixCache(self.model), self.ids, self, opening)
+
+    def __call__(self, logits):
+        return self.ids[self.script.pop(0)]
+
+    def follow(self, rules):
+        """As the sampler, it follows only its script."""
 
     def rows(self, name):
         return self.model.embed([self.ids[name]])
 
-    def unit(self, *script, pictures=(), force_listen=False):
+    def unit(self, *script, pictures=(), cut=lambda: False, **frame):
         self.script = list(script)
         tiles = [[self.rows(tile) for tile in picture] for picture in pictures]
-        self.results = list(self.dialogue.unit(self.rows("sound"), tiles, force_listen))
+        step = Step(None, settings=self.settings, cut=cut, **frame)
+        self.results = list(self.dialogue.unit(step, self.rows("sound"), tiles))
         assert not self.script
         (decision,) = (each for each in self.results if isinstance(each, Decision))
         self.words = [each for each in self.results if isinstance(each, Words)]
@@ -113,7 +122,7 @@ def test_each_word_goes_to_the_tts_with_the_state_that_feeding_it_produced():
         assert talk.spoken() == [script[1:-1]]
         end = len(talk.model.cache)
         assert np.array(words.hidden).tolist() == [[words.tokens[0], end - 2], [words.tokens[1], end - 1]]
-        assert (decision.turn, words.ends_turn) == (0, TURN in script)
+        assert (decision.turn, decision.ends_turn, words.ends_turn) == (0, TURN in script, TURN in script)
     assert talk.unit(SPEAK, "again", CHUNK).turn == 1
 
 
@@ -158,6 +167,20 @@ def test_forced_listening_closes_an_open_turn(by_frame):
     assert any(isinstance(each, Interrupted) for each in talk.results) == by_frame
     assert talk.unit(SPEAK, "b", CHUNK).turn == 1
     assert talk.model.cache[-8:-4] == ["sound", TURN, LISTEN, "</unit>"]
+
+
+def test_an_interruption_stops_the_running_decode_at_its_next_token():
+    talk = Talk()
+    assert talk.unit(SPEAK, "a", cut=lambda: talk.model.cache[-1] == "a").text == "a"
+    assert talk.unit(cut=lambda: True).state == "listen"
+    assert not any(isinstance(each, Interrupted) for each in talk.results)
+    assert talk.model.cache[-6:] == ["a", CHUNK, "</unit>", "<unit>", "sound", TURN]
+
+
+def test_typed_text_follows_the_sound():
+    talk = Talk()
+    talk.unit(LISTEN, text="Look.")
+    assert talk.model.cache[-3:] == ["<unit>", "sound", "Look."]
 
 
 def test_a_character_may_span_two_units():

@@ -10,6 +10,8 @@ from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.interfaces import AudioEncoder
 from omni_pipeline.minicpm.mel import CLIP_SAMPLES, FFT, MelStream, clip_mel
 
+EMBEDDING_SAMPLES = 1600
+
 _CHUNK_POSITIONS = 50
 _CONTEXT_POSITIONS = 2
 
@@ -43,6 +45,6 @@ class Hearing:
         return mel, embeddings
 
     def clip(self, samples: Floats) -> tuple[Floats, Floats]:
-        starts = range(0, len(samples), CLIP_SAMPLES)
+        starts = range(0, len(samples) - EMBEDDING_SAMPLES + 1, CLIP_SAMPLES)  # a shorter rest has no embedding
         mels = [clip_mel(self._filters, samples[start : start + CLIP_SAMPLES]) for start in starts]
         return np.concatenate(mels, axis=1), np.concatenate([self._encoder.clip(mel) for mel in mels])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.inputs import Opening
 from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.bundle import TOKENIZER_CONFIG, WEIGHTS_KEY, Bundle
 from omni_pipeline.minicpm.interfaces import Backend
@@ -22,6 +25,13 @@ def minicpm_recipe(bundle: Bundle, backend: Backend, settings: Settings, voice: 
         links["tts"] = Link(stages.TtsStage(*parts), ("llm",), perishable=True)
         links["flow"] = Link(stages.FlowStage(*parts), ("tts",), perishable=True)
         links["vocoder"] = Link(stages.VocoderStage(*parts), ("flow",), perishable=True)
+
+    def prepare(opening: Opening) -> Opening:
+        return replace(opening, reference=voice) if opening.reference is None else opening
+
+    others = [name for name in links if settings.stage(name).backend not in (None, settings.backend)]
+    exceptions = f" ({', '.join(others)}: {settings.stage(others[0]).backend})" if others else ""
+    optional = {"pictures": settings.vision, "speech": settings.speech}
     listed = (bundle.folder / TOKENIZER_CONFIG).exists()
     return Recipe(
         name="minicpm-o-4.5",
@@ -30,10 +40,11 @@ def minicpm_recipe(bundle: Bundle, backend: Backend, settings: Settings, voice: 
         output_rate=OUTPUT_RATE,
         sees=settings.vision,
         decider="llm",
-        reply_open=lambda: llm.dialogue.turn_open,
-        prompt=stages.Prompt(voice),
+        reply_open=llm.reply_open,
+        abilities=frozenset({"duplex", "sound", "typing", "thinking", *filter(optional.get, optional)}),
+        prepare=prepare,
         facts={
-            "backend": settings.backend,
+            "backend": settings.backend + exceptions,
             "model": str(bundle.llm_path),
             "weights": str(bundle.llm.meta.get(WEIGHTS_KEY, "as given")),
             "reference voice": str(settings.ref_audio or "none"),

@@ -1,4 +1,4 @@
-"""The makers' two duplex samplers: one for the LLM's tokens, one for the TTS's codes."""
+"""The makers' samplers: for the LLM's tokens in duplex, and for the TTS's codes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from omni_pipeline.sampling import draw, finite, penalise
 from omni_pipeline.settings import Sampling
 
 _CODE_WINDOW = 16
+_CHAT_TOP_P, _CHAT_TOP_K, _CHAT_LEAST = 0.85, 25, 3
 
 
 class TokenSampler:
@@ -24,6 +25,11 @@ class TokenSampler:
         self._listen = vocabulary["<|listen|>"]
         self._forbidden = np.array([self._chunk_eos, vocabulary["<|tts_pad|>"], *unspeakable])
         self._recent: deque[int] = deque(maxlen=rules.repetition_window)
+
+    def follow(self, rules: Sampling) -> None:
+        """Take other rules, keeping the random stream and the recent tokens."""
+        if rules != self._rules:
+            self._rules, self._recent = rules, deque(self._recent, rules.repetition_window)
 
     def __call__(self, logits: Floats) -> int:
         rules = self._rules
@@ -47,9 +53,23 @@ class TokenSampler:
 
 
 def sample_code(logits: Floats, chunk: Sequence[int], may_end: bool, rules: Sampling, rng: np.random.Generator) -> int:
-    logits = finite(logits, "the TTS's logits").copy()
-    seen = Counter(chunk[-_CODE_WINDOW:])
-    penalise(logits, list(seen), np.array([rules.tts_repetition_penalty**n for n in seen.values()], np.float32))
+    logits = _penalised(logits, chunk, rules)
     if not may_end:
         logits[END_CODE] = -np.inf
     return draw(logits, rng, rules.tts_temperature)
+
+
+def sample_chat_code(logits: Floats, reply: Sequence[int], rules: Sampling, rng: np.random.Generator) -> int:
+    """Top-p comes first here, over the whole distribution, and then top-k."""
+    logits = _penalised(logits, reply, rules)
+    scores = np.sort(logits)[::-1].astype(np.float64)
+    total = np.cumsum(np.exp((scores - scores[0]) / (rules.tts_temperature or 1)))
+    nucleus = int(np.searchsorted(total, _CHAT_TOP_P * total[-1])) + 1
+    return draw(logits, rng, rules.tts_temperature, min(max(nucleus, _CHAT_LEAST), _CHAT_TOP_K))
+
+
+def _penalised(logits: Floats, codes: Sequence[int], rules: Sampling) -> Floats:
+    logits = finite(logits, "the TTS's logits").copy()
+    seen = Counter(codes[-_CODE_WINDOW:])
+    penalise(logits, list(seen), np.array([rules.tts_repetition_penalty**n for n in seen.values()], np.float32))
+    return logits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,12 +13,18 @@ from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.interfaces import VisionEncoder
 
 
+class Seen(NamedTuple):
+    tiles: list[Floats]  # the embeddings of the overview, then of the slices
+    columns: int  # of slices
+
+
 class Sight:
     def __init__(self, file: GgufFile, encoder: VisionEncoder) -> None:
         self.side = int(file.key("clip.vision.image_size"))
         self.patch = int(file.key("clip.vision.patch_size"))
         self._mean = np.asarray(file.key("clip.vision.image_mean"), np.float32)
         self._deviation = np.asarray(file.key("clip.vision.image_std"), np.float32)
+        self.queries = file.expect("resampler.query", -1, -1)[0]  # embeddings for each tile
         self._encoder = encoder
 
     def encode(self, tile: Image.Image) -> Floats:
@@ -28,7 +35,7 @@ class Sight:
         """The overview, then the slices row by row."""
         image = Image.fromarray(picture)
         tiles = [image.resize(self._fit(*image.size), Image.Resampling.BICUBIC)]
-        columns, rows = self._grid(*image.size, max_slices)
+        columns, rows = self.grid(picture, max_slices)
         if columns * rows > 1:
             width, height = self._fit(_snap(image.width, columns) / columns, _snap(image.height, rows) / rows)
             whole = image.resize((columns * width, rows * height), Image.Resampling.BICUBIC)
@@ -42,7 +49,9 @@ class Sight:
         fitted = int(self.side / math.sqrt(ratio))
         return _snap(int(fitted * ratio), self.patch), _snap(fitted, self.patch)
 
-    def _grid(self, width: int, height: int, max_slices: int) -> tuple[int, int]:
+    def grid(self, picture: Picture, max_slices: int) -> tuple[int, int]:
+        """The columns and rows of slices; 1 by 1 means none."""
+        height, width, _ = picture.shape
         ideal = min(math.ceil(width * height / self.side**2), max_slices)
         if ideal <= 1:
             return 1, 1

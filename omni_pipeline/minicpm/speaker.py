@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,19 +12,24 @@ from omni_pipeline.minicpm.interfaces import Decoder
 from omni_pipeline.minicpm.window import Window
 
 CHUNK_CODES = 25
+CHAT_WORDS = 10  # tokens in one condition of a chat: the model was trained on this number
+
+_MOST_CHAT_CODES = 500  # for one condition
+_TEXT_EOS = 151692  # a row of emb_text, like AUDIO_BOS
 
 
 class Speaker:
-    """A chunk is any number of calls to `read`, then one to `speak`. The cache lives until `reset`."""
+    """A duplex chunk is any number of calls to `read`, then one to `speak`. The cache lives until `reset`."""
 
     def __init__(self, bundle: Bundle, decoder: Decoder, most_words: int) -> None:
         self._file, self._decoder = bundle["tts"], decoder
         self._layers = [bundle["projector"].floats(f"linear{n}.{part}") for n in (1, 2) for part in ("weight", "bias")]
-        self._chunk_positions = most_words + 1 + CHUNK_CODES
+        self.most_words = most_words  # in a duplex chunk
         self.audio_bos = self._file.rows("emb_text.weight", [AUDIO_BOS])
         self.reset()
 
     def reset(self) -> None:
+        self._decoder.reset()
         self.window = Window(self._decoder)
         self._in_chunk = False
 
@@ -53,8 +58,19 @@ class Speaker:
             self.window.feed(self._decoder.embed([code]))
         return codes
 
+    def recite(self, condition: Floats, last: bool, choose: Callable[[Floats], int]) -> Iterator[int]:
+        """One condition of a chat's reply: its codes, until the model ends them."""
+        rows = np.concatenate([condition, self._file.rows("emb_text.weight", [_TEXT_EOS] * last), self.audio_bos])
+        self.window.begin_unit(len(rows) + _MOST_CHAT_CODES)
+        self.window.feed(rows)
+        for _ in range(_MOST_CHAT_CODES):
+            if (code := choose(self._decoder.logits())) == END_CODE:
+                return
+            yield code
+            self.window.feed(self._decoder.embed([code]))
+
     def _feed(self, rows: Floats, logits: bool) -> None:
         if not self._in_chunk:
-            self.window.begin_unit(self._chunk_positions)
+            self.window.begin_unit(self.most_words + 1 + CHUNK_CODES)
             self._in_chunk = True
         self.window.feed(rows, logits=logits)

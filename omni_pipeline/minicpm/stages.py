@@ -1,84 +1,72 @@
-"""MiniCPM-o's six stages, and the messages between them."""
+"""MiniCPM-o's stages from the input to the LLM, and the messages between them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from omni_pipeline.errors import OmniError
-from omni_pipeline.events import INPUT_RATE, Floats, Frame, Speech
-from omni_pipeline.minicpm.bundle import MEL_BINS, TOKENIZER_CONFIG, Bundle
+from omni_pipeline.chat.history import History, check_fit
+from omni_pipeline.chat.writer import Spoken
+from omni_pipeline.events import INPUT_RATE, Floats, Text
+from omni_pipeline.inputs import Clip, Opening, Request, Step, Still
+from omni_pipeline.minicpm.bundle import TOKENIZER_CONFIG
 from omni_pipeline.minicpm.dialogue import Dialogue, Words
-from omni_pipeline.minicpm.hearing import Hearing
-from omni_pipeline.minicpm.interfaces import Backend, Decoder, LanguageModel
-from omni_pipeline.minicpm.samplers import TokenSampler, sample_code
-from omni_pipeline.minicpm.sight import Sight
-from omni_pipeline.minicpm.speaker import Speaker
-from omni_pipeline.minicpm.token2wav import OUTPUT_RATE, SILENCE_CODE, WINDOW_CODES, CodeBuffer, WaveStream, mel_frames
+from omni_pipeline.minicpm.hearing import EMBEDDING_SAMPLES, Hearing
+from omni_pipeline.minicpm.prompts import ChatLayout
+from omni_pipeline.minicpm.samplers import TokenSampler
+from omni_pipeline.minicpm.sight import Seen, Sight
+from omni_pipeline.minicpm.speaker import CHAT_WORDS
+from omni_pipeline.minicpm.speech_stages import FlowStage, TtsStage, VocoderStage
+from omni_pipeline.minicpm.stage import ModelStage
 from omni_pipeline.minicpm.vocabulary import Vocabulary
+from omni_pipeline.prefix import PrefixCache
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.runtime.stage import Lap, Stage
+from omni_pipeline.runtime.stage import Lap
 from omni_pipeline.sampling import finite, random_stream
-from omni_pipeline.settings import Settings
+
+__all__ = ["ApmStage", "FlowStage", "LlmStage", "ModelStage", "TtsStage", "VocoderStage", "VpmStage"]
 
 
 @dataclass(frozen=True)
-class Prompt:
-    """Opens a conversation. The voice is samples on its way to the APM, and embeddings from there on."""
+class Sounds:
+    """An input, with the embeddings of each of its clips."""
 
-    voice: Floats | None
-
-
-@dataclass(frozen=True)
-class Sound:
-    embeddings: Floats
-    force_listen: bool
-
-
-@dataclass(frozen=True)
-class Codes:
-    codes: list[int]
-    turn: int
-    ends_turn: bool
-
-
-@dataclass(frozen=True)
-class Mel:
-    mel: Floats
-    turn: int
-    final: bool
-
-
-class ModelStage(Stage):
-    def __init__(self, backend: Backend, bundle: Bundle, settings: Settings) -> None:
-        self._backend, self._bundle, self._settings = backend, bundle, settings
+    source: Step | Request
+    embeddings: Sequence[Floats]
 
 
 class VpmStage(ModelStage):
     def open(self, placement: Placement) -> None:
-        self.sight = Sight(self._bundle["vision"], self._backend.vision(self._bundle, placement))
+        self.sight = Sight(self._bundle["vision"], self._own(self._backend.vision(self._bundle, placement)))
 
     def warm_up(self) -> None:
         # A full-size picture takes seconds on a CPU, and a small one touches the same weights.
         (tile,) = self.sight.tiles(np.zeros((1, 1, 3), np.uint8), 1)
         self.sight.encode(tile.crop((0, 0, 4 * self.sight.patch, 4 * self.sight.patch)))
 
-    def process(self, item: Frame | Prompt) -> Iterator[object]:
-        pictures = []
-        for picture in item.pictures if isinstance(item, Frame) else ():
+    def process(self, item: Opening | Step | Request) -> Iterator[object]:
+        sight, stills, seen = self.sight, [], []
+        if isinstance(item, Step):
+            stills = [Still(picture, item.max_slices or item.settings.max_slices) for picture in item.pictures]
+        elif isinstance(item, Request):
+            stills = [part for part in item.parts() if isinstance(part, Still)]
+            check_fit(len(stills) * sight.queries, item.settings.context)
+        for still in stills:
             tiles = []
-            for tile in self.sight.tiles(picture, self._settings.max_slices):
-                tiles.append(finite(self.sight.encode(tile), "the VPM's output"))
+            for tile in sight.tiles(still.picture, still.max_slices):
+                tiles.append(finite(sight.encode(tile), "the VPM's output"))
                 yield Lap("tile")
-            pictures.append(tiles)
-        yield pictures
+            seen.append(Seen(tiles, sight.grid(still.picture, still.max_slices)[0]))
+        yield seen
 
 
 class ApmStage(ModelStage):
+    _reference: tuple[Floats, Floats] | None = None  # the last one, and its embeddings
+
     def open(self, placement: Placement) -> None:
-        self.hearing = Hearing(self._bundle["audio"], self._backend.audio(self._bundle, placement))
+        self.hearing = Hearing(self._bundle["audio"], self._own(self._backend.audio(self._bundle, placement)))
 
     def warm_up(self) -> None:
         for _ in range(2):  # the first chunk has a shape of its own
@@ -87,155 +75,94 @@ class ApmStage(ModelStage):
     def reset(self) -> None:
         self.hearing.reset()
 
-    def process(self, item: Frame | Prompt) -> Iterator[object]:
-        if isinstance(item, Frame):
-            yield Sound(finite(self.hearing.second(item.sound)[1], "the APM's output"), item.force_listen)
+    def process(self, item: Opening | Step | Request) -> Iterator[object]:
+        if isinstance(item, Step):
+            yield Sounds(item, [finite(self.hearing.second(item.sound)[1], "the APM's output")])
+        elif isinstance(item, Request):
+            yield from self._request(item)
+        elif item.reference is None:
+            yield item
         else:
-            yield item if item.voice is None else Prompt(finite(self.hearing.clip(item.voice)[1], "the APM's output"))
+            if self._reference is None or not np.array_equal(self._reference[0], item.reference):
+                self._reference = item.reference.copy(), self._clip(item.reference)
+            yield replace(item, reference=self._reference[1])
+
+    def _request(self, request: Request) -> Iterator[Lap | Sounds]:
+        samples = sum(len(part.samples) for part in request.parts() if isinstance(part, Clip))
+        check_fit(samples // EMBEDDING_SAMPLES, request.settings.context)
+        embeddings = []
+        for _, parts in request.messages:
+            clips = [part for part in parts if isinstance(part, Clip)]
+            track = iter(self._track([clip.samples for clip in clips if clip.in_video]))
+            for clip in clips:
+                embeddings.append(next(track) if clip.in_video else self._clip(clip.samples))
+                yield Lap("clip")
+        yield Sounds(request, embeddings)
+
+    def _track(self, seconds: list[Floats]) -> list[Floats]:
+        """A video's sound is encoded whole, and then shared out among its seconds."""
+        if not seconds:
+            return []
+        whole, ends = np.concatenate(seconds), np.cumsum([len(second) for second in seconds])
+        return np.split(self._clip(np.pad(whole, (0, -len(whole) % EMBEDDING_SAMPLES))), ends[:-1] // EMBEDDING_SAMPLES)
+
+    def _clip(self, samples: Floats) -> Floats:
+        return finite(self.hearing.clip(samples.astype(np.float32))[1], "the APM's output")
 
 
 class LlmStage(ModelStage):
-    model: LanguageModel
-
     def open(self, placement: Placement) -> None:
         self._vocabulary = Vocabulary(self._bundle.llm)
         self._unspeakable = self._vocabulary.unspeakable(self._bundle.folder / TOKENIZER_CONFIG)
-        self.model = self._backend.llm(self._bundle, placement)
+        self.model = self._own(self._backend.llm(self._bundle, placement))
 
     def warm_up(self) -> None:
         rows = self.model.embed([self._vocabulary["<unit>"]] * 4)
         self.model.feed(rows[:1], hidden=True)
         self.model.feed(rows[1:])
+        self._cache = PrefixCache(self.model)
 
     def reset(self) -> None:
-        rng = random_stream(self._settings.seed, "llm")
-        sampler = TokenSampler(self._settings.sampling, self._vocabulary, self._unspeakable, rng)
-        self.dialogue = Dialogue(self.model, self._vocabulary, sampler, self._settings)
+        self._dialogue: Dialogue | None = None
 
-    def process(self, item: Sound | Prompt, pictures: list[list[Floats]] | None = None) -> Iterator[object]:
-        if isinstance(item, Prompt):
-            self.dialogue.begin(item.voice)
-            return
-        for result in self.dialogue.unit(item.embeddings, pictures or [], item.force_listen):
-            if self._settings.speech or not isinstance(result, Words):
+    def reply_open(self) -> bool:
+        return self._dialogue is not None and self._dialogue.turn_open
+
+    def process(self, item: Opening | Sounds, pictures: Sequence[Seen] = ()) -> Iterator[object]:
+        with self._cache.cleared_on_failure():
+            if isinstance(item, Opening):
+                self._begin(item)
+            elif isinstance(item.source, Request):
+                yield from self._reply(item.source, item.embeddings, pictures)
+            elif self._dialogue:
+                for result in self._dialogue.unit(item.source, item.embeddings[0], [seen.tiles for seen in pictures]):
+                    if item.source.settings.speech or not isinstance(result, Words):
+                        yield result
+
+    def interrupt(self) -> None:
+        if self._dialogue:
+            self._dialogue.interrupt()
+
+    def _begin(self, opening: Opening) -> None:
+        if opening.duplex:
+            rng = random_stream(opening.settings.seed, "llm")
+            sampler = TokenSampler(opening.settings.sampling, self._vocabulary, self._unspeakable, rng)
+            self._dialogue = Dialogue(self._cache, self._vocabulary, sampler, opening)
+        else:
+            self._layout = ChatLayout(self.model, self._vocabulary, opening, self._unspeakable)
+            self._history = History(self._cache, self._layout)
+
+    def _reply(self, request: Request, sounds: Sequence[Floats], pictures: Sequence[Seen]) -> Iterator[object]:
+        """A full condition waits for the next token, since the last one must be marked as such."""
+        entries, settings = list(self._layout.entries(request, sounds, pictures)), request.settings
+        held: list[Spoken] = []
+        for result in self._history.answer(request, entries, hidden=settings.speech):
+            last = isinstance(result, Text) and result.final
+            if not isinstance(result, Spoken):
                 yield result
-
-    def interrupt(self) -> None:
-        self.dialogue.interrupt()
-
-    def close(self) -> None:
-        if hasattr(self, "model"):
-            self.model.close()
-
-
-class _SpeechStage(ModelStage):
-    """Holds the state of one turn at a time."""
-
-    _name: str
-    _turn: int | None = None
-
-    def reset(self) -> None:
-        self._turn = None
-
-    def interrupt(self) -> None:
-        if self._turn is not None:
-            self.reset()
-
-    def _begins(self, turn: int) -> bool:
-        if turn == self._turn:
-            return False
-        if self._turn is not None:
-            raise OmniError(f"turn {turn} began before turn {self._turn} had ended")
-        self._turn, self._rng = turn, random_stream(self._settings.seed, self._name, turn)
-        return True
-
-
-class TtsStage(_SpeechStage):
-    _name = "tts"
-    decoder: Decoder
-
-    def open(self, placement: Placement) -> None:
-        self.decoder = self._backend.tts(self._bundle, placement)
-        self.speaker = Speaker(self._bundle, self.decoder, self._settings.sampling.max_unit_tokens)
-
-    def warm_up(self) -> None:
-        self.decoder.feed(self.speaker.audio_bos.repeat(4, axis=0))
-        self.decoder.feed(self.decoder.embed([SILENCE_CODE]))
-
-    def reset(self) -> None:
-        super().reset()
-        self.speaker.reset()
-        self._first_chunk = True
-
-    def process(self, words: Words) -> Iterator[object]:
-        self._begins(words.turn)
-        condition = self.speaker.condition(words.tokens, words.hidden)
-        if not words.ends_unit:
-            self.speaker.read(condition)
-            return
-        may_end, rules = self._first_chunk or words.ends_turn, self._settings.sampling
-        codes = self.speaker.speak(
-            condition, lambda logits, chunk: sample_code(logits, chunk, may_end, rules, self._rng)
-        )
-        self._first_chunk = False
-        if words.ends_turn:
-            self.reset()
-        yield Codes(codes, words.turn, words.ends_turn)
-
-    def close(self) -> None:
-        if hasattr(self, "decoder"):
-            self.decoder.close()
-
-
-class FlowStage(_SpeechStage):
-    _name = "flow"
-
-    def open(self, placement: Placement) -> None:
-        self._temperature = float(self._bundle["prompt_cache"].meta.get("mtmd.prompt_cache.temperature", 1.0))
-        self.flow = self._backend.flow(self._bundle, placement)
-
-    def warm_up(self) -> None:
-        noise = np.zeros((MEL_BINS, mel_frames(WINDOW_CODES, False)), np.float32)
-        self.flow.run([SILENCE_CODE] * WINDOW_CODES, noise, False)
-
-    def reset(self) -> None:
-        super().reset()
-        self.flow.reset()
-        self._buffer = CodeBuffer()
-
-    def process(self, item: Codes) -> Iterator[object]:
-        self._begins(item.turn)
-        for codes, final in self._buffer.add(item.codes, item.ends_turn):
-            noise = self._rng.standard_normal((MEL_BINS, mel_frames(len(codes), final)), np.float32)
-            mel = finite(self.flow.run(codes, noise * self._temperature, final), "the flow's output")
-            if final:
-                self.reset()  # now, so that the next turn's first window does not wait for it
-            yield Mel(mel, item.turn, final)
-
-    def finish(self) -> Iterator[object]:
-        if self._turn is not None:
-            yield from self.process(Codes([], self._turn, ends_turn=True))
-
-
-class VocoderStage(_SpeechStage):
-    _name = "vocoder"
-
-    def open(self, placement: Placement) -> None:
-        self._vocoder = self._backend.vocoder(self._bundle, placement)
-
-    def warm_up(self) -> None:
-        stream, mel = WaveStream(self._vocoder), np.zeros((MEL_BINS, mel_frames(WINDOW_CODES, False)), np.float32)
-        for _ in range(2):  # the first window has a shape of its own
-            stream.push(mel, np.zeros(stream.noise_shape(mel), np.float32), False)
-
-    def reset(self) -> None:
-        super().reset()
-        self.stream = WaveStream(self._vocoder)
-
-    def process(self, item: Mel) -> Iterator[object]:
-        self._begins(item.turn)
-        noise = self._rng.standard_normal(self.stream.noise_shape(item.mel), np.float32)
-        samples = finite(self.stream.push(item.mel, noise, item.final), "the vocoder's output")
-        if item.final:
-            self.reset()
-        yield Speech(samples=np.clip(samples, -1, 1), rate=OUTPUT_RATE, turn=item.turn, final=item.final)
+            if held and (last or (isinstance(result, Spoken) and len(held) == CHAT_WORDS)):
+                tokens, hidden = zip(*held, strict=True)
+                yield Words(tokens, hidden, request.turn, settings, ends_unit=True, ends_turn=last, in_chat=True)
+                held = []
+            if isinstance(result, Spoken):
+                held.append(result)

@@ -28,6 +28,7 @@ class Vocabulary:
         spellings, kinds = file.key("tokenizer.ggml.tokens"), file.key("tokenizer.ggml.token_type")
         is_text = (kinds == gguf.TokenType.NORMAL).tolist()
         self._special = {spellings[index]: index for index, text in enumerate(is_text) if not text}
+        self._names = re.compile(f"({'|'.join(map(re.escape, sorted(self._special, key=len, reverse=True)))})")
         self._pieces: list[bytes] = [
             spelling.translate(_BYTES).encode("latin-1", "replace") if text else b""
             for spelling, text in zip(spellings, is_text, strict=True)
@@ -37,6 +38,10 @@ class Vocabulary:
         if name not in self._special:
             raise self._file.error(f"not MiniCPM-o 4.5's LLM: it has no {name} token")
         return self._special[name]
+
+    def parse(self, markup: str) -> list[str | int]:
+        """The text, with each special token's name replaced by that token."""
+        return [self._special.get(part, part) for part in self._names.split(markup) if part]
 
     def piece(self, token: int) -> bytes:
         """A token's text, which may be part of a character. Special tokens have none."""

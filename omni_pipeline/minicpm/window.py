@@ -9,21 +9,21 @@ import numpy as np
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.interfaces import Decoder
+from omni_pipeline.prefix import PrefixCache
 
 # Each eviction rotates every later key, so it frees enough to be rare. The makers go from 4000 to 3500.
 _REFILL = 7 / 8
 
 
 class Window:
-    """Empties the decoder's cache, and keeps account of everything fed through it."""
+    """Keeps account of everything fed through it."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder | PrefixCache, prompt: int = 0) -> None:
+        """The decoder's cache is to hold a prompt of this length, and nothing else."""
         self._decoder = decoder
-        self._prompt = 0
+        self._prompt = self.positions = prompt  # held rows count as positions
         self._units: deque[int] = deque()
         self._held: list[Floats] = []
-        self.positions = 0  # held rows included
-        decoder.reset()
 
     def require(self, count: int) -> None:
         capacity, needed = self._decoder.capacity, self._prompt + count
@@ -50,10 +50,7 @@ class Window:
         """Add rows whose output nobody needs. They ride with the next `feed`, which saves a pass over the weights."""
         self._held.append(rows)
         self.positions += len(rows)
-        if self._units:
-            self._units[-1] += len(rows)
-        else:
-            self._prompt += len(rows)
+        self._units[-1] += len(rows)
 
     def feed(self, rows: Floats, *, logits: bool = True, hidden: bool = False) -> None:
         self.hold(rows)

@@ -1,0 +1,62 @@
+"""What a recipe's first stages are handed: an opening, then steps of duplex or requests of chat."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from omni_pipeline.events import Floats, Frame, Picture
+from omni_pipeline.settings import Settings
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Goes through the stages ahead of a conversation's first input."""
+
+    settings: Settings
+    duplex: bool
+    raw_prompt: tuple[str, str] | None = None
+    reference: Floats | None = None  # samples on its way to the APM, and embeddings from there on
+    voice: Floats | Path | None = None  # the stages get a prompt cache, never a clip
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Frame):
+    """A whole frame, with the settings that held when it was pushed."""
+
+    settings: Settings
+    cut: Callable[[], bool]  # has there been an interruption since?
+
+
+@dataclass(frozen=True)
+class Clip:
+    samples: Floats
+    in_video: bool = False
+
+
+@dataclass(frozen=True)
+class Still:
+    picture: Picture
+    max_slices: int
+    in_video: bool = False
+
+
+Part = str | Clip | Still
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Messages to add to the history, and how to reply to them."""
+
+    messages: tuple[tuple[str, tuple[Part, ...]], ...]  # each a role and its content
+    turn: int
+    settings: Settings
+    cut: Callable[[], bool]
+    max_tokens: int | None = None
+    thinking: bool = False
+    thinking_budget: int | None = None
+
+    def parts(self) -> Iterator[Part]:
+        return (part for _, parts in self.messages for part in parts)
