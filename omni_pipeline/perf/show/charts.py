@@ -76,7 +76,7 @@ def charts(analysis: Analysis, say: Words) -> Iterator[Chart]:
     if analysis.stages:
         yield _shares(analysis, say)
     ends = [frame.done or 0 for frame in report.frames] + [span.end for span in report.spans[-64:]]
-    end = max(ends + [end for _, end in _played(analysis)], default=0)
+    end = max(ends + [chunk.complete + 1000 * chunk.seconds for chunk in report.chunks], default=0)
     if end >= 1:
         yield _timeline(analysis, end, say)
         yield _queues(report, end, say)

@@ -117,6 +117,7 @@ WORDS = {
     "try_no_pictures": "图像开销最大。使用 perf-duplex 时，去掉 .jpg 文件即可",
     "try_t2w_threads": "若 Token2Wav 在 CPU 上运行，把它设为一个 NUMA 节点的核数",
     "try_offload": "确认所有层都在加速卡上",
+    "on_seeded": "（随机权重）",
     "timeline": "时间线",
     "timeline_part": "时间线：{first:.0f} s 至 {last:.0f} s，最慢一次判定的前后",
     "queues": "队列深度",

@@ -124,6 +124,7 @@ WORDS = {
     "try_t2w_threads": "Set it to the cores of one NUMA node, if Token2Wav runs on the CPU",
     "try_offload": "Check that every layer is on the device",
     # Pictures
+    "on_seeded": ", seeded weights",
     "timeline": "Timeline",
     "timeline_part": "Timeline: {first:.0f} s to {last:.0f} s, around the slowest decision",
     "queues": "Queue depth",

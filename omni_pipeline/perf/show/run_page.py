@@ -12,8 +12,7 @@ from omni_pipeline.perf.show.charts import charts
 from omni_pipeline.perf.show.words import Words, number
 from omni_pipeline.perf.upstream import Upstream
 
-_TURNS_IN_TEXT, _TURNS_IN_HTML = 12, 200
-_TEXT_LENGTH = 60
+_ROOM_IN_TEXT, _ROOM_IN_HTML = (12, 60), (200, 1000)  # turns, and characters of each
 
 
 def text_blocks(analysis: Analysis, broken: Sequence[Finding], say: Words) -> list[Block]:
@@ -21,7 +20,7 @@ def text_blocks(analysis: Analysis, broken: Sequence[Finding], say: Words) -> li
     findings = list(_findings(analysis, broken, say))
     return [
         Heading(say("title"), 1),
-        *_details(analysis, _TURNS_IN_TEXT, say),
+        *_details(analysis, _ROOM_IN_TEXT, say),
         *[Heading(say("findings"))] * bool(findings),
         *findings,
         Heading(say("conclusion")),
@@ -30,14 +29,16 @@ def text_blocks(analysis: Analysis, broken: Sequence[Finding], say: Words) -> li
 
 
 def html_blocks(analysis: Analysis, broken: Sequence[Finding], say: Words) -> list[Block]:
+    findings = list(_findings(analysis, broken, say))
     return [
         Heading(say("title"), 1),
         _tiles(analysis, say),
         *conclusion(analysis, say),
-        *_findings(analysis, broken, say),
+        *(line for line in findings if line.tone != "note"),
         *charts(analysis, say),
         Heading(say("run")),
-        *_details(analysis, _TURNS_IN_HTML, say),
+        *(line for line in findings if line.tone == "note"),
+        *_details(analysis, _ROOM_IN_HTML, say),
     ]
 
 
@@ -55,7 +56,7 @@ def conclusion(analysis: Analysis, say: Words) -> Iterator[Line]:
 
 def _tiles(analysis: Analysis, say: Words) -> Tiles:
     (name, rtf), upstream, playback = analysis.rtf, analysis.upstream, analysis.playback
-    figures = [(say(name), number(rtf, 2), "")]
+    figures = [(say(name) + say("on_seeded") * analysis.report.seeded, number(rtf, 2), "")]
     if upstream:
         figures += [
             (say("llm_p50_ms"), number(upstream.llm_p50_ms), ""),
@@ -72,13 +73,13 @@ def _findings(analysis: Analysis, broken: Sequence[Finding], say: Words) -> Iter
         yield from (Line(say(key, text=say.finding(each)), tone) for each in found)
 
 
-def _details(analysis: Analysis, most_turns: int, say: Words) -> Iterator[Block]:
+def _details(analysis: Analysis, room: tuple[int, int], say: Words) -> Iterator[Block]:
     yield Table((), list(_run(analysis, say)))
     if analysis.upstream:
         yield from _upstream(analysis.upstream, say)
     yield from _speed(analysis, say)
     yield from _stages(analysis, say)
-    yield from _listener(analysis, most_turns, say)
+    yield from _listener(analysis, room, say)
 
 
 def _listing(values: Mapping[str, object]) -> str:
@@ -161,7 +162,7 @@ def _stages(analysis: Analysis, say: Words) -> Iterator[Block]:
     yield Line(say("load_meaning"), "note")
 
 
-def _listener(analysis: Analysis, most_turns: int, say: Words) -> Iterator[Block]:
+def _listener(analysis: Analysis, room: tuple[int, int], say: Words) -> Iterator[Block]:
     first, playback, turns = analysis.first_audio, analysis.playback, analysis.turns
     if not turns:
         return
@@ -171,9 +172,9 @@ def _listener(analysis: Analysis, most_turns: int, say: Words) -> Iterator[Block
         yield Line(say(key, p50=number(first.p50_ms, 0, "ms"), p95=number(first.p95_ms, 0, "ms")))
     if playback:
         yield Line(say("gaps" if playback.gaps else "no_gaps", **playback._asdict()))
-    rows = []
+    (most_turns, length), rows = room, []
     for turn in turns[:most_turns]:
-        text = turn.text.strip()[:_TEXT_LENGTH] + "..." * (len(turn.text.strip()) > _TEXT_LENGTH)
+        text = turn.text.strip()[:length] + "..." * (len(turn.text.strip()) > length)
         frame = number(turn.frames[0].number if turn.frames else None)
         rows.append((frame, number(turn.seconds, 2), number(turn.first_audio_ms), number(turn.buffer_ms), text))
     yield Table(say("turn_columns").split("|"), rows, range(4))

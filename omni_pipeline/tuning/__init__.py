@@ -1,0 +1,1 @@
+"""`tune`: tries queue depths, thread counts and placements on this host, one change at a time."""
