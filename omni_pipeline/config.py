@@ -52,7 +52,7 @@ def load_settings(
     try:
         return Settings().changed({name: choice.value for name, choice in chosen.items()})
     except ValidationError as error:
-        raise OmniError(f"{'.'.join(map(str, error.errors()[0]['loc']))} {_reason(error)}") from None
+        raise OmniError(f"{'.'.join(map(str, error.errors()[0]['loc']))} {_reason(error)}".strip()) from None
 
 
 def setting_names() -> list[str]:

@@ -116,6 +116,9 @@ class Settings(_Group):
     micro_batch: Int = Field(default=256, ge=1, le=256)  # rows that a decoder computes at once
     kv_cache: Literal["f16", "q8_0", "q4_0"] = "f16"  # the LLM's
     llm_quant: Literal["int8", "int4"] | None = None
+    precision: Literal["float32", "float16", "bfloat16"] | None = None  # None: float16 on a device
+    fixed_shapes: bool | None = None  # None: on a device
+    graph_capture: bool = False
     stages: Stages = Stages()
     event_queue: Int = Field(default=256, ge=1, le=65536)
 
@@ -134,6 +137,12 @@ class Settings(_Group):
     sampling: Sampling = Sampling()
 
     t2w_profile: bool = False
+
+    @model_validator(mode="after")
+    def _capture_needs_fixed_shapes(self) -> Settings:
+        if self.graph_capture and self.fixed_shapes is False:
+            raise ValueError("graph_capture needs fixed_shapes")
+        return self
 
     def stage(self, name: str) -> StageSettings:
         stage: StageSettings = getattr(self.stages, name)

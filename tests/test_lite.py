@@ -167,9 +167,8 @@ def test_the_encoder_matches_transformers(lite_models):
     with torch.no_grad():
         want = WhisperModel.from_pretrained(lite_models["whisper"].parent).encoder(features).last_hidden_state[0]
     encoder = Transcriber(lite_models, torch.device("cpu")).encoder
-    got = encoder.transform(
-        encoder.convolve(clip_mel(whisper_filters(), np.pad(sound, (0, CLIP_SAMPLES - len(sound)))))
-    )
+    mel = clip_mel(whisper_filters(), np.pad(sound, (0, CLIP_SAMPLES - len(sound))))
+    got = encoder.transform(encoder.convolve(torch.from_numpy(mel)))
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 1e-3
 
 

@@ -1,7 +1,5 @@
 """Each cache and overlap against the plain way of computing the same thing."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -9,10 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_pipeline import Settings
-from omni_pipeline.backends.builtin import BuiltinBackend, layers
-from omni_pipeline.backends.builtin.hift import Hift
+from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.builtin.slots import Slots
-from omni_pipeline.backends.builtin.torch_ops import TorchOps
 from omni_pipeline.minicpm.bundle import END_CODE, Bundle
 from omni_pipeline.minicpm.mel import MelStream, clip_mel, whisper_filters
 from omni_pipeline.minicpm.speaker import Speaker
@@ -63,16 +59,16 @@ def test_the_audio_cache_gives_what_the_block_mask_gives(tiny):
     np.testing.assert_allclose(np.concatenate(pieces), whole, atol=1e-4)
 
 
-@given(st.integers(20, 160), st.lists(st.integers(2, 56), max_size=12))
-def test_slots_hold_what_the_makers_growing_list_holds(prompt, windows):
-    slots, buffer, plain = Slots(prompt, 100), dict(enumerate(range(prompt))), list(range(prompt))
+@given(st.integers(20, 160), st.lists(st.integers(2, 56), max_size=12), st.booleans(), st.sampled_from([None, 56]))
+def test_slots_hold_what_the_makers_growing_list_holds(prompt, windows, newest_first, padded):
+    slots = Slots(prompt, 100, 56, newest_first=newest_first)
+    buffer, plain = dict(enumerate(range(prompt))), list(range(prompt))
     for number, frames in enumerate(windows):
-        new = [(number, frame) for frame in range(frames)]
-        plan = slots.admit(frames)
-        buffer.update(zip(plan.move_to, [buffer[slot] for slot in plan.move_from], strict=True))
-        buffer.update(zip(plan.new, new, strict=True))
-        plain = new + plain
-        assert (plan.length, {buffer[slot] for slot in range(plan.length)}) == (len(plain), set(plain))
+        rows = [(number, frame) for frame in range(padded or frames)]
+        new, places = slots.admit(frames, padded)
+        buffer.update(zip(new, rows, strict=True))
+        plain = rows[:frames] + plain if newest_first else plain + rows[:frames]
+        assert {place: buffer[slot] for slot, place in enumerate(places) if place >= 0} == dict(enumerate(plain))
         plain = plain[:prompt] + plain[-100:] if len(plain) > prompt + 100 else plain
     assert slots.overwritten == {slot for slot in range(prompt) if buffer[slot] != slot}
 
@@ -113,20 +109,6 @@ def test_a_reset_flow_is_a_fresh_flow(tiny):
     flow.reset()
     assert np.array_equal(turn(flow), first)
     assert not np.allclose(carried_on, first, atol=0.01)
-
-
-def test_the_products_that_devices_use_equal_the_packed_ones(tiny, monkeypatch):
-    packed = turn(BACKEND.flow(Bundle(tiny), Placement()))
-    monkeypatch.setattr(layers, "ONEDNN", False)
-    np.testing.assert_allclose(turn(BACKEND.flow(Bundle(tiny), Placement())), packed, atol=1e-4)
-
-
-def test_the_torch_vocoder_equals_the_onnx_one(tiny):
-    inputs = noise(80, 20), noise(9600, 9), noise(3840) / 10
-    on_torch = Hift(Bundle(tiny)["hifigan2"], partial(TorchOps, torch.device("cpu"))).run(*inputs)
-    on_onnx = BACKEND.vocoder(Bundle(tiny), Placement()).run(*inputs)
-    assert on_onnx[0].std() > 0.01
-    np.testing.assert_allclose(on_torch, on_onnx, atol=1e-3)
 
 
 @pytest.fixture

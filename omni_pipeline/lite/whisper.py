@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from omni_pipeline.backends.builtin.layers import Linear, Weights, attend, joined, split_heads
+from omni_pipeline.backends.builtin.layers import Target, Weights, attend, split_heads
 from omni_pipeline.backends.builtin.whisper import WhisperEncoder
 from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.lite.models import Models, read_json, reading
@@ -57,9 +57,9 @@ class _DecoderBlock:
             return [weights.pair(f"{name}.q_proj"), (key, key.new_zeros(width)), weights.pair(f"{name}.v_proj")]
 
         self._heads = heads
-        self._qkv = joined(*projections("self_attn"))
+        self._qkv = weights.joined(*projections("self_attn"))
         query, *key_and_value = projections("encoder_attn")
-        self._query, self._kv = Linear(*query), joined(*key_and_value)
+        self._query, self._kv = weights.product(*query), weights.joined(*key_and_value)
         self._outs = [weights.linear(f"{name}.out_proj", width, width) for name in ("self_attn", "encoder_attn")]
         self._widen, self._narrow = weights.linear("fc1", -1, width, "erf"), weights.linear("fc2", width, -1)
         self._norms = [
@@ -85,7 +85,7 @@ class Transcriber:
         config, tokenizer = read_json(models["whisper_config"]), read_json(models["whisper_tokens"])
         width, heads = config["d_model"], config["decoder_attention_heads"]
         with reading(models["whisper"]):
-            weights = Weights(_Checkpoint(models), device)
+            weights = Weights(_Checkpoint(models), Target(device))
             shape = config["encoder_layers"], config["encoder_attention_heads"]
             self.encoder = WhisperEncoder(weights.under("encoder"), *shape)
             weights = weights.under("decoder")
@@ -128,7 +128,7 @@ class Transcriber:
 
     def _listen(self, mel: Floats) -> Tensor:
         """[block, 2, heads, positions, size]"""
-        encoded = self.encoder.transform(self.encoder.convolve(mel))
+        encoded = self.encoder.transform(self.encoder.convolve(torch.from_numpy(mel).to(self._tokens.device)))
         return torch.stack([block.keys_and_values(encoded) for block in self._blocks])
 
     def _logits(self, tokens: list[int], start: int, sound: Tensor) -> Floats:

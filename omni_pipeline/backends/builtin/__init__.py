@@ -5,12 +5,15 @@ Each library is imported by the first stage that needs it, after that stage's th
 
 from __future__ import annotations
 
-from functools import partial
+from typing import TYPE_CHECKING
 
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.interfaces import AudioEncoder, Decoder, Flow, LanguageModel, VisionEncoder, Vocoder
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
+
+if TYPE_CHECKING:
+    from omni_pipeline.backends.builtin.layers import Target
 
 
 class BuiltinBackend:
@@ -18,16 +21,14 @@ class BuiltinBackend:
         self._settings = settings
 
     def vision(self, bundle: Bundle, placement: Placement) -> VisionEncoder:
-        from omni_pipeline.backends.builtin.layers import bind
         from omni_pipeline.backends.builtin.siglip import Vpm
 
-        return Vpm(bundle["vision"], bind(placement))
+        return Vpm(bundle["vision"], self._target(placement))
 
     def audio(self, bundle: Bundle, placement: Placement) -> AudioEncoder:
-        from omni_pipeline.backends.builtin.layers import bind
         from omni_pipeline.backends.builtin.whisper import Apm
 
-        return Apm(bundle["audio"], bind(placement))
+        return Apm(bundle["audio"], self._target(placement))
 
     def llm(self, bundle: Bundle, placement: Placement) -> LanguageModel:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
@@ -45,18 +46,26 @@ class BuiltinBackend:
 
     def flow(self, bundle: Bundle, placement: Placement) -> Flow:
         from omni_pipeline.backends.builtin.flow import TorchFlow
-        from omni_pipeline.backends.builtin.layers import bind
 
-        return TorchFlow(bundle, bind(placement))
+        return TorchFlow(bundle, self._target(placement))
 
     def vocoder(self, bundle: Bundle, placement: Placement) -> Vocoder:
         from omni_pipeline.backends.builtin.hift import Hift
+        from omni_pipeline.backends.builtin.onnx_ops import OnnxOps
 
-        if placement.device == "cpu":
-            from omni_pipeline.backends.builtin.onnx_ops import OnnxOps
-
-            return Hift(bundle["hifigan2"], partial(OnnxOps, placement.threads))
-        from omni_pipeline.backends.builtin.layers import bind
+        if placement.device == "cpu" and not self._settings.fixed_shapes:
+            return Hift(bundle["hifigan2"], OnnxOps(placement.threads), OnnxOps(placement.threads))
         from omni_pipeline.backends.builtin.torch_ops import TorchOps
 
-        return Hift(bundle["hifigan2"], partial(TorchOps, bind(placement)))
+        target = self._target(placement)
+        return Hift(bundle["hifigan2"], OnnxOps(placement.threads), TorchOps(target))
+
+    def _target(self, placement: Placement) -> Target:
+        import torch
+
+        from omni_pipeline.backends.builtin.layers import Target, bind
+
+        settings, on_device = self._settings, placement.device != "cpu"
+        precision = settings.precision or ("float16" if on_device else "float32")
+        fixed = on_device if settings.fixed_shapes is None else settings.fixed_shapes
+        return Target(bind(placement), getattr(torch, precision), fixed, settings.graph_capture and on_device)

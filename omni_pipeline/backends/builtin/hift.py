@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from omni_pipeline.events import Floats
 from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import MEL_BINS
-from omni_pipeline.minicpm.token2wav import FRAME_SAMPLES, HARMONICS, OUTPUT_RATE
+from omni_pipeline.minicpm.token2wav import FRAME_SAMPLES, HARMONICS, OUTPUT_RATE, TAIL_FRAMES, WINDOW_CODES, mel_frames
 
 Value = Any  # [channels, time], in the form that the `Ops` at hand gives it
 
@@ -42,23 +42,26 @@ class Ops(Protocol):
     def reflect_start(self, x: Value) -> Value:
         """Put a copy of column 1 in front."""
 
-    def compile(self, *outputs: Value) -> Callable[..., list[Floats]]:
-        """The recorded network as a function of its inputs."""
+    def compile(self, output: Value, examples: Sequence[Sequence[Floats]] = ()) -> Callable[..., Floats]:
+        """The recorded network as a function of its inputs. `examples` has the shapes that recur."""
 
 
 class Hift:
-    """The networks run on `Ops`. The source signal is made on the host, where its running phase has float64."""
+    """The source signal is made on the host, where its running phase has float64.
 
-    def __init__(self, file: GgufFile, new_ops: Callable[[], Ops]) -> None:
-        self._pitch = _Network(file, new_ops()).pitch()
-        self._filter = _Network(file, new_ops()).filter()
+    So `pitch_ops` must be the host's too, and float32: the device then has one step, and never waits in it.
+    """
+
+    def __init__(self, file: GgufFile, pitch_ops: Ops, filter_ops: Ops) -> None:
+        self._pitch = _Network(file, pitch_ops).pitch()
+        self._filter = _Network(file, filter_ops).filter()
         self._mix = file.floats("m_source.l_linear.weight", 1, HARMONICS)[0]
         self._mix_bias = file.floats("m_source.l_linear.bias", 1)
 
     def run(self, mel: Floats, noise: Floats, source_tail: Floats) -> tuple[Floats, Floats]:
-        source = self._source(np.abs(self._pitch(mel)[0][0]), noise)
+        source = self._source(np.abs(self._pitch(mel)[0]), noise)
         source[: len(source_tail)] = source_tail
-        (summed,) = self._filter(mel, np.pad(source, _FFT // 2, "reflect")[None])
+        summed = self._filter(mel, np.pad(source, _FFT // 2, "reflect")[None])
         return np.clip(summed[0] / _window_overlap(len(source)), -0.99, 0.99), source
 
     def _source(self, f0: Floats, noise: Floats) -> Floats:
@@ -82,7 +85,7 @@ class _Network:
     def __init__(self, file: GgufFile, ops: Ops) -> None:
         self._file, self._ops = file, ops
 
-    def pitch(self) -> Callable[..., list[Floats]]:
+    def pitch(self) -> Callable[..., Floats]:
         """Mel -> pitch in Hz, before its absolute value is taken."""
         ops = self._ops
         x = ops.input(MEL_BINS)
@@ -91,7 +94,7 @@ class _Network:
         weight = self._file.floats("f0_predictor.classifier.weight", 1, -1)
         return ops.compile(self._conv(x, weight[:, :, None], self._file.floats("f0_predictor.classifier.bias", 1)))
 
-    def filter(self) -> Callable[..., list[Floats]]:
+    def filter(self) -> Callable[..., Floats]:
         """Mel and the padded source -> the overlap-added waveform. Both Fourier transforms are convolutions."""
         ops = self._ops
         mel, source = ops.input(MEL_BINS), ops.input(1)
@@ -126,7 +129,10 @@ class _Network:
                 ("Cos", "Sin"), _INVERSE_DFT.astype(np.float32).reshape(2, _BINS, 1, _FFT), strict=True
             )
         )
-        return ops.compile(ops.apply("Add", real, imaginary))
+        usual = [mel_frames(WINDOW_CODES, False) + tail for tail in (0, TAIL_FRAMES)]  # a turn's first window has none
+        shapes = [((MEL_BINS, frames), (1, frames * FRAME_SAMPLES + _FFT)) for frames in usual]
+        examples = [[np.zeros(shape, np.float32) for shape in each] for each in shapes]
+        return ops.compile(ops.apply("Add", real, imaginary), examples)
 
     def _residual(self, x: Value, name: str) -> Value:
         ops = self._ops

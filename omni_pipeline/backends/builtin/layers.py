@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
@@ -17,6 +18,7 @@ from omni_pipeline.runtime.placement import Placement
 Gelu = Literal["erf", "tanh"]
 ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 100
+_GELU_SLOPE, _GELU_CUBIC = torch.tensor(math.sqrt(8 / math.pi)), math.sqrt(8 / math.pi) * 0.044715
 
 
 def bind(placement: Placement) -> torch.device:
@@ -30,9 +32,24 @@ def bind(placement: Placement) -> torch.device:
     return device
 
 
+@dataclass(frozen=True)
+class Target:
+    """Where and how a module computes."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32  # of products and caches; residual sums stay in float32
+    fixed: bool = False  # inputs and caches are padded and masked to one shape
+    capture: bool = False
+
+    @property
+    def tuned(self) -> bool:
+        """Whether to use the CPU's own forms. Otherwise the code is a device's, even on a CPU."""
+        return self.device.type == "cpu" and self.dtype == torch.float32 and not self.fixed
+
+
 def to_numpy(values: Tensor) -> Floats:
     """The copy to the host also waits for the device, so a stage's time covers its work."""
-    return np.asarray(values.cpu().contiguous().numpy(), np.float32)
+    return np.asarray(values.cpu().float().contiguous().numpy(), np.float32)
 
 
 class Linear:
@@ -41,10 +58,9 @@ class Linear:
     On x86 the weight is packed once for oneDNN; BLAS would pack it on every call.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, gelu: Gelu | None = None) -> None:
-        self._bias, self._gelu = bias, gelu
-        self._packed = weight.device.type == "cpu" and ONEDNN
-        self._weight = weight.contiguous()
+    def __init__(self, target: Target, weight: Tensor, bias: Tensor | None = None, gelu: Gelu | None = None) -> None:
+        self._dtype, self._gelu, self._packed = target.dtype, gelu, target.tuned and ONEDNN
+        self._weight, self._bias = weight.to(self._dtype).contiguous(), None if bias is None else bias.to(self._dtype)
         if self._packed:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
 
@@ -52,24 +68,26 @@ class Linear:
         if self._packed:
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
         else:
-            y = functional.linear(x, self._weight, self._bias)
+            y = functional.linear(x.to(self._dtype), self._weight, self._bias)
+        if self._gelu == "tanh" and self._packed:  # the same curve; torch's tanh is slow on x86
+            return torch.addcmul(_GELU_SLOPE, y, y, value=_GELU_CUBIC).mul_(y).sigmoid_().mul_(y)
         return functional.gelu(y, approximate="tanh" if self._gelu == "tanh" else "none") if self._gelu else y
 
 
 class Conv:
     """An unpadded convolution over the rows of [..., time, channels], as one matrix product."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, stride: int = 1, *, gelu: Gelu | None = None) -> None:
+    def __init__(self, target: Target, weight: Tensor, bias: Tensor, stride: int = 1, gelu: Gelu | None = None) -> None:
         self._kernel, self._stride = weight.shape[2], stride
-        self._linear = Linear(weight.transpose(1, 2).flatten(1), bias, gelu=gelu)
+        self._linear = Linear(target, weight.transpose(1, 2).flatten(1), bias, gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._linear(x.unfold(-2, self._kernel, self._stride).transpose(-1, -2).flatten(-2).contiguous())
 
-    def causal(self, x: Tensor, history: Tensor) -> Tensor:
-        """Run over history and `x`, and leave the newest rows in `history`."""
+    def causal(self, x: Tensor, history: Tensor, tail: Tensor) -> Tensor:
+        """Run over history and `x`, and leave in `history` the rows of the two that `tail` names."""
         joined = torch.cat([history, x], dim=-2)
-        history.copy_(joined[..., -history.shape[-2] :, :])
+        torch.index_select(joined, joined.dim() - 2, tail, out=history)
         return self(joined)
 
 
@@ -80,7 +98,7 @@ class Norm:
     eps: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        return functional.layer_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.bias, self.eps)
 
 
 class TensorSource(Protocol):
@@ -93,34 +111,46 @@ class Weights:
     """A part of a file, on its way to a device. Every shape is checked, so a wrong file is named at load."""
 
     file: TensorSource
-    device: torch.device
+    target: Target
     prefix: str = ""
 
     def under(self, prefix: str) -> Weights:
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return torch.from_numpy(self.file.floats(self.prefix + name, *shape)).to(self.device)
+        return torch.from_numpy(self.file.floats(self.prefix + name, *shape)).to(self.target.device)
 
     def pair(self, name: str, *shape: int) -> tuple[Tensor, Tensor]:
         weight = self.tensor(f"{name}.weight", *shape)
         return weight, self.tensor(f"{name}.bias", len(weight))
 
     def linear(self, name: str, outputs: int, inputs: int, gelu: Gelu | None = None) -> Linear:
-        return Linear(*self.pair(name, outputs, inputs), gelu=gelu)
+        return Linear(self.target, *self.pair(name, outputs, inputs), gelu)
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(*self.pair(name, width), eps)
+    def product(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return Linear(self.target, weight, bias)
 
+    def joined(self, *layers: tuple[Tensor, Tensor]) -> Linear:
+        """Several layers with one input as a single product."""
+        return self.product(*(torch.cat(parts) for parts in zip(*layers, strict=True)))
 
-def joined(*layers: tuple[Tensor, Tensor]) -> Linear:
-    """Several layers with one input as a single product."""
-    return Linear(*(torch.cat(parts) for parts in zip(*layers, strict=True)))
+    def conv(self, name: str, *shape: int, stride: int = 1, gelu: Gelu | None = None) -> Conv:
+        return Conv(self.target, *self.pair(name, *shape), stride, gelu)
+
+    def norm(self, name: str, width: int, eps: float, dtype: torch.dtype = torch.float32) -> Norm:
+        """`dtype` is that of its input and output. It sums in float32 either way."""
+        weight, bias = self.pair(name, width)
+        return Norm(weight.to(dtype), bias.to(dtype), eps)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """[..., time, heads * size] -> [..., heads, time, size]"""
     return x.view(*x.shape[:-1], heads, -1).transpose(-2, -3)
+
+
+def attention_mask(visible: Tensor, queries: int, dtype: torch.dtype) -> Tensor:
+    """[keys] -> [queries, keys], to add to the scores. The NPU's attention refuses a mask of one row."""
+    return torch.where(visible, 0.0, -math.inf).to(dtype).expand(queries, -1).contiguous()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
@@ -54,15 +55,15 @@ class OnnxOps:
         pads = self._node("Constant", value_ints=[0, 0, 0, 1, 0, 0, 0, 0])
         return self._node("Pad", x, pads, mode="reflect")
 
-    def compile(self, *outputs: str) -> Callable[..., list[Floats]]:
-        self._graph.output.extend(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs)
+    def compile(self, output: str, examples: Sequence[Sequence[Floats]] = ()) -> Callable[..., Floats]:
+        self._graph.output.append(helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None))
         model = helper.make_model(self._graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
         session = open_session(model.SerializeToString(), self._threads)
         names = [each.name for each in self._graph.input]
 
-        def run(*inputs: Floats) -> list[Floats]:
+        def run(*inputs: Floats) -> Floats:
             feed = {name: each[None, :, None] for name, each in zip(names, inputs, strict=True)}
-            return [each[0, :, 0] for each in session.run(None, feed)]
+            return np.asarray(session.run(None, feed)[0][0, :, 0])
 
         return run
 

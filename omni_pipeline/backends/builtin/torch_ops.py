@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_pipeline.backends.builtin.layers import to_numpy
+from omni_pipeline.backends.builtin.layers import Target
+from omni_pipeline.backends.builtin.step import Step
 from omni_pipeline.events import Floats
 
 _ELEMENT_WISE: dict[str, Callable[..., Tensor]] = {
@@ -26,8 +27,8 @@ _ELEMENT_WISE: dict[str, Callable[..., Tensor]] = {
 class TorchOps:
     """Values are numbers of [1, channels, time] tensors: the inputs first, then each call's result."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._inputs = 0
         self._calls: list[tuple[Callable[..., Tensor], list[int | Tensor]]] = []
 
@@ -36,12 +37,11 @@ class TorchOps:
         return self._inputs - 1
 
     def conv(self, x: int, weight: Floats, bias: Floats, *, stride: int, padding: int, dilation: int) -> int:
-        return self._call(
-            partial(functional.conv1d, stride=stride, padding=padding, dilation=dilation), x, weight, bias
-        )
+        convolve = partial(functional.conv1d, stride=stride, padding=padding, dilation=dilation)
+        return self._product(convolve, x, weight, bias)
 
     def conv_transpose(self, x: int, weight: Floats, bias: Floats, *, stride: int, padding: int) -> int:
-        return self._call(partial(functional.conv_transpose1d, stride=stride, padding=padding), x, weight, bias)
+        return self._product(partial(functional.conv_transpose1d, stride=stride, padding=padding), x, weight, bias)
 
     def apply(self, name: str, *operands: int | Floats) -> int:
         return self._call(_ELEMENT_WISE[name], *(each if isinstance(each, int) else each[:, None] for each in operands))
@@ -52,20 +52,26 @@ class TorchOps:
     def reflect_start(self, x: int) -> int:
         return self._call(lambda y: torch.cat([y[..., 1:2], y], dim=-1), x)
 
-    def compile(self, *outputs: int) -> Callable[..., list[Floats]]:
+    def compile(self, output: int, examples: Sequence[Sequence[Floats]] = ()) -> Callable[..., Floats]:
         calls = list(enumerate(self._calls, self._inputs))
         last_use = {each: at for at, (_, operands) in calls for each in operands if isinstance(each, int)}
 
-        def run(*inputs: Floats) -> list[Floats]:
-            values = {at: torch.from_numpy(each).to(self._device)[None] for at, each in enumerate(inputs)}
+        def run(*inputs: Tensor) -> Tensor:
+            values = {at: each[None] for at, each in enumerate(inputs)}
             for at, (function, operands) in calls:
                 values[at] = function(*(values[each] if isinstance(each, int) else each for each in operands))
-                values = {key: value for key, value in values.items() if key in outputs or last_use[key] > at}
-            return [to_numpy(values[each][0]) for each in outputs]
+                values = {key: value for key, value in values.items() if key == output or last_use[key] > at}
+            return values[output][0]
 
-        return run
+        return Step(run, self._target, examples)
+
+    def _product(self, function: Callable[..., Tensor], x: int, *constants: Floats) -> int:
+        device, dtype = self._target.device, self._target.dtype
+        weight, bias = (torch.tensor(each, device=device, dtype=dtype) for each in constants)
+        return self._call(lambda y: function(y.to(dtype), weight, bias).float(), x)
 
     def _call(self, function: Callable[..., Tensor], *operands: int | Floats) -> int:
-        bound = [each if isinstance(each, int) else torch.tensor(each, device=self._device) for each in operands]
+        device = self._target.device
+        bound = [each if isinstance(each, int) else torch.tensor(each, device=device) for each in operands]
         self._calls.append((function, bound))
         return self._inputs + len(self._calls) - 1

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from omni_pipeline.backends.builtin.layers import Conv, Weights, attend, joined, split_heads, to_numpy
+from omni_pipeline.backends.builtin.layers import Target, Weights, attend, attention_mask, split_heads
+from omni_pipeline.backends.builtin.step import Step
 from omni_pipeline.events import Floats
 from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import MEL_BINS
 
 _EPS = 1e-5
-_MASK_BLOCK = 50  # positions in a second
+_SECOND = 50  # positions
 
 
 class _Block:
@@ -20,18 +22,18 @@ class _Block:
         self._heads = heads
         key = weights.tensor("attn.key.weight", width, width)
         query, value = (weights.pair(f"attn.{name}", width, width) for name in ("query", "value"))
-        self._qkv = joined(query, (key, key.new_zeros(width)), value)
+        self._qkv = weights.joined(query, (key, key.new_zeros(width)), value)
         self._out = weights.linear("attn.out", width, width)
         self._widen, self._narrow = weights.linear("mlp.0", -1, width, "erf"), weights.linear("mlp.2", width, -1)
         self._attention_norm, self._mlp_norm = (weights.norm(name, width, _EPS) for name in ("attn_ln", "mlp_ln"))
 
-    def __call__(self, x: Tensor, cache: Tensor | None, mask: Tensor | None) -> Tensor:
-        """`cache` is [2, heads, positions, size], and ends in the places of `x`."""
+    def __call__(self, x: Tensor, places: Tensor, cache: Tensor | None, mask: Tensor | None) -> Tensor:
+        """`cache` is [2, heads, positions, size]."""
         qkv = split_heads(self._qkv(self._attention_norm(x)), 3 * self._heads).unflatten(0, (3, -1))
         if cache is None:
             cache = qkv[1:]
         else:
-            cache[:, :, -len(x) :] = qkv[1:]
+            cache.index_copy_(2, places, qkv[1:])
         x = x + self._out(attend(qkv[0], cache[0], cache[1], mask))
         return x + self._narrow(self._widen(self._mlp_norm(x)))
 
@@ -42,8 +44,8 @@ class WhisperEncoder:
     def __init__(self, weights: Weights, layers: int, heads: int) -> None:
         self._positions = weights.tensor("positional_embedding", -1, -1)
         self.width = width = self._positions.shape[1]
-        self._conv1 = Conv(*weights.pair("conv1", width, MEL_BINS, 3), gelu="erf")
-        self._conv2 = Conv(*weights.pair("conv2", width, width, 3), stride=2, gelu="erf")
+        self._conv1 = weights.conv("conv1", width, MEL_BINS, 3, gelu="erf")
+        self._conv2 = weights.conv("conv2", width, width, 3, stride=2, gelu="erf")
         self._blocks = [_Block(weights.under(f"blocks.{n}"), width, heads) for n in range(layers)]
         self._norm = weights.norm("ln_post", width, _EPS)
         self._heads = heads
@@ -52,48 +54,65 @@ class WhisperEncoder:
         shape = (len(self._blocks), 2, self._heads, len(self._positions), self.width // self._heads)
         return self._positions.new_zeros(shape)
 
-    def convolve(self, mel: Floats) -> Tensor:
+    def convolve(self, mel: Tensor) -> Tensor:
         """[80, frames] -> [ceil(frames / 2), width]"""
-        x = torch.from_numpy(mel).to(self._positions.device).T
-        return self._conv2(pad(self._conv1(pad(x, (0, 0, 1, 1))), (0, 0, 1, 1)))
+        return self._conv2(pad(self._conv1(pad(mel.T, (0, 0, 1, 1))), (0, 0, 1, 1)))
 
-    def transform(self, x: Tensor, start: int = 0, cache: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        end = start + len(x)
-        x = x + self._positions[start:end]
+    def transform(
+        self, x: Tensor, places: Tensor | None = None, cache: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """The rows join `cache` at `places`, by default the first."""
+        places = torch.arange(len(x), device=x.device) if places is None else places
+        x = x + self._positions[places]
         for index, block in enumerate(self._blocks):
-            x = block(x, None if cache is None else cache[index, :, :, :end], mask)
+            x = block(x, places, None if cache is None else cache[index], mask)
         return self._norm(x)
 
 
 class Apm:
-    def __init__(self, file: GgufFile, device: torch.device) -> None:
-        weights = Weights(file, device)
+    def __init__(self, file: GgufFile, target: Target) -> None:
+        weights = Weights(file, target)
         layers, heads = int(file.key("encoder_layers")), int(file.key("encoder_attention_heads"))
+        self._target = target
         self._encoder = WhisperEncoder(weights.under("encoder"), layers, heads)
         self._pool = int(file.key("audio_pool_step"))
         self._linear1 = weights.linear("audio_projector.linear1", -1, self._encoder.width)
         self._linear2 = weights.linear("audio_projector.linear2", -1, file.shape("audio_projector.linear1.weight")[0])
         self._llm_width = file.shape("audio_projector.linear2.weight")[0]
-        self._cache = self._encoder.new_cache()
-        self._cached = 0
+        self._cache = self._encoder.new_cache().to(target.dtype)
+        mels = {lead: np.zeros((MEL_BINS, 2 * (lead + _SECOND + 1)), np.float32) for lead in (0, 1)}
+        examples = [(mel, lead, np.arange(_SECOND), self._cache.shape[3]) for lead, mel in mels.items()]
+        self._stream_step, self._clip_step = Step(self._stream, target, examples), Step(self._clip, target)
+        self.reset()
 
     def reset(self) -> None:
         self._cached = 0
+        if self._target.fixed:  # unused positions are then attended under a mask, which does not hide NaN
+            self._cache.zero_()
 
     def stream(self, mel: Floats, lead: int) -> Floats:
-        x = self._encoder.transform(self._encoder.convolve(mel)[lead:-1], self._cached, self._cache)
-        self._cached += len(x)
-        return self._project(x)
+        places = self._cached + np.arange((mel.shape[1] + 1) // 2 - lead - 1)
+        self._cached += len(places)
+        return self._stream_step(mel, lead, places, self._cache.shape[3] if self._target.fixed else self._cached)
 
     def clip(self, mel: Floats) -> Floats:
+        return self._clip_step(mel)
+
+    def _stream(self, mel: Tensor, lead: int, places: Tensor, length: int) -> Tensor:
+        x, mask = self._encoder.convolve(mel)[lead:-1], None
+        if self._target.fixed:
+            mask = attention_mask(torch.arange(length, device=x.device) <= places[-1:], len(x), self._target.dtype)
+        return self._project(self._encoder.transform(x, places, self._cache[..., :length, :], mask))
+
+    def _clip(self, mel: Tensor) -> Tensor:
         x = self._encoder.convolve(mel)
-        blocks = torch.arange(len(x), device=x.device) // _MASK_BLOCK
+        blocks = torch.arange(len(x), device=x.device) // _SECOND
         return self._project(self._encoder.transform(x, mask=blocks[None, :] <= blocks[:, None]))
 
-    def _project(self, x: Tensor) -> Floats:
+    def _project(self, x: Tensor) -> Tensor:
         count = len(x) // self._pool
         if not count:
-            return to_numpy(x.new_zeros(0, self._llm_width))
+            return x.new_zeros(0, self._llm_width)
         # The mean commutes with the second layer, which then has a fifth of the rows.
         pooled = self._linear1(x[: count * self._pool]).relu_().unflatten(0, (count, self._pool)).mean(1)
-        return to_numpy(self._linear2(pooled))
+        return self._linear2(pooled)

@@ -1,0 +1,129 @@
+"""The code that devices run, on the CPU: fixed shapes, float16, and capture against a double of the graph API."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from omni_pipeline import OmniError, Settings
+from omni_pipeline.backends.builtin import BuiltinBackend
+from omni_pipeline.backends.builtin.flow import prompt_state
+from omni_pipeline.backends.builtin.layers import Target
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.token2wav import mel_frames
+from omni_pipeline.runtime.placement import Placement
+
+WAITS_FOR_THE_DEVICE = ("_local_scalar_dense", "nonzero", "lift_fresh")  # the last brings a tensor from the host
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def vision(encoder):
+    return [encoder.encode(noise(3, 14 * rows, 14 * columns)) for rows, columns in ((4, 7), (6, 2))]
+
+
+def audio(encoder):
+    outputs = [encoder.stream(noise(80, 102 + 2 * lead), lead) for lead in (0, 1, 1)]
+    encoder.reset()
+    return [*outputs, encoder.stream(noise(80, 104), 1)]
+
+
+def flow(module):
+    sizes = [(12, False), *[(28, False)] * 4, (9, False), (27, True)]
+    outputs = [module.run(range(n), noise(80, mel_frames(n, final)), final) for n, final in sizes]
+    module.reset()
+    return [*outputs, module.run([7] * 3, noise(80, 6), True)]
+
+
+def vocoder(module):
+    return [module.run(noise(80, frames), noise(480 * frames, 9), noise(3840) / 10)[0] for frames in (50, 58, 58, 20)]
+
+
+def outputs(drive, tiny, **settings):
+    return drive(getattr(BuiltinBackend(Settings(**settings)), drive.__name__)(Bundle(tiny), Placement()))
+
+
+def error(got, wanted):
+    return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, wanted, strict=True))
+
+
+class Graph(TorchDispatchMode):
+    """Like the real ones, it replays the recorded operators on the recorded memory, and runs no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.replays = [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.overloadpacket.__name__ in WAITS_FOR_THE_DEVICE:
+            raise RuntimeError(f"{operator} is not permitted when stream is capturing")
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        self.replays += 1
+        for operator, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    captured, target = [], BuiltinBackend._target
+
+    @contextmanager
+    def capture(graph, stream, capture_error_mode):
+        captured.append(graph)
+        with graph:
+            yield
+
+    monkeypatch.setattr(torch.cpu, "CPUGraph", Graph, raising=False)
+    monkeypatch.setattr(torch.cpu, "graph", capture, raising=False)
+    monkeypatch.setattr(BuiltinBackend, "_target", lambda *args: replace(target(*args), capture=target(*args).fixed))
+    return captured
+
+
+@pytest.mark.parametrize("drive", [vision, audio, flow, vocoder])
+@pytest.mark.parametrize(("precision", "limit"), [("float32", 1e-4), ("float16", 5e-3)])
+def test_fixed_shapes_give_the_cpus_results(tiny, drive, precision, limit):
+    assert error(outputs(drive, tiny, fixed_shapes=True, precision=precision), outputs(drive, tiny)) < limit
+
+
+@pytest.mark.parametrize(("drive", "replays"), [(vision, [2]), (audio, [1, 3]), (flow, [8]), (vocoder, [1, 2])])
+def test_a_replayed_graph_gives_the_eager_result(tiny, graphs, drive, replays):
+    assert error(outputs(drive, tiny, fixed_shapes=True), outputs(drive, tiny)) < 1e-4
+    assert [graph.replays for graph in graphs] == replays
+
+
+def test_a_capture_that_fails_names_the_setting(tiny, graphs, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "mish", lambda x: x * x.sum().item())
+    with pytest.raises(OmniError, match="graph_capture=false"):
+        outputs(flow, tiny, fixed_shapes=True)
+
+
+def test_nan_in_one_turn_does_not_reach_the_next(tiny):
+    module = BuiltinBackend(Settings(fixed_shapes=True)).flow(Bundle(tiny), Placement())
+    for _ in range(4):
+        module.run([7] * 28, np.full((80, 50), np.nan, np.float32), False)
+    module.reset()
+    assert error(flow(module), outputs(flow, tiny)) < 1e-4
+
+
+def test_a_new_prompt_cache_has_the_layout_of_the_bundles(tiny):
+    bundle, target = Bundle(tiny), Target(torch.device("cpu"))
+    official = {name: bundle["prompt_cache"].floats(name) for name in bundle["prompt_cache"].tensors}
+    frames = official["prompt_cache.conformer_att_cache"].shape[2]
+    made = prompt_state(
+        bundle, target, bundle.ode_steps, range(frames // 2 + 3), noise(192), noise(80, frames), noise(80, frames)
+    )
+    assert {f"prompt_cache.{name}": each.shape for name, each in made.items()} == {
+        name: each.shape for name, each in official.items()
+    }
