@@ -138,11 +138,11 @@ class NumberedFrames:
         return digest.hexdigest()[:16]
 
 
-def read_voice(path: Path) -> Floats:
+def read_voice(path: Path, rate: int = INPUT_RATE) -> Floats:
     """A reference voice, whole."""
     track = SoundTrack(path, path, LONGEST_VOICE_S)
     if track.damaged:
         raise OmniError(f"{path}: the reference voice is cut short or damaged")
     if track.seconds < 0.1:
         raise OmniError(f"{path}: a reference voice needs at least 0.1 s of sound")
-    return np.concatenate(list(track))
+    return np.concatenate(list(track.at(rate)))

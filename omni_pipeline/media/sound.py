@@ -42,12 +42,15 @@ class SoundTrack:
         self._mixes = {channels: _mix(covariance) for channels, covariance in covariances.items()}
 
     def __iter__(self) -> Iterator[Floats]:
+        return self.at(INPUT_RATE)
+
+    def at(self, wanted_rate: int) -> Iterator[Floats]:
         for rate, blocks in groupby(self._decode(), lambda item: item[0]):
             mono = (self._mixes[len(block)] @ block for _, block in blocks)
-            if rate == INPUT_RATE:
+            if rate == wanted_rate:
                 yield from mono
             else:
-                resampler = soxr.ResampleStream(rate, INPUT_RATE, 1)
+                resampler = soxr.ResampleStream(rate, wanted_rate, 1)
                 yield from map(resampler.resample_chunk, mono)
                 yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
 
