@@ -84,10 +84,10 @@ op_error op_audio_reset(op_module * m) {
     return nullptr;
 }
 
-op_error op_decoder_open(op_module ** m, const char * device, int threads, const char *, int context, int, int layers,
-                         int flash) {
-    char more[64];
-    snprintf(more, sizeof more, " context %d layers %d flash %d", context, layers, flash);
+op_error op_decoder_open(op_module ** m, const char * device, int threads, const char *, int context, int batch,
+                         int cache, int layers, int flash) {
+    char more[96];
+    snprintf(more, sizeof more, " context %d batch %d cache %d layers %d flash %d", context, batch, cache, layers, flash);
     return open(m, "decoder", device, threads, more);
 }
 op_error op_decoder_tokenize(op_module *, const char * text, int bytes, op_ints tokens, int * count) {

@@ -87,18 +87,18 @@ def test_a_conversation_is_the_same_again_and_at_any_depth(settings, double):
 
 def test_each_module_opens_and_closes_on_its_own_thread_with_its_settings(settings, double):
     changes = {"stages.flow.threads": 3, "context": 500, "gpu_layers": 7, "flash_attention": True}
-    open_engine(settings.changed(changes)).close()
+    open_engine(settings.changed(changes | {"micro_batch": 16, "kv_cache": "q8_0"})).close()
     journal = double.journal()
     assert journal[:7] == [
         "vision open CPU x1",
         "audio open CPU x1",
-        "decoder open CPU x1 context 500 layers 7 flash 1",
-        "decoder open CPU x1 context 4096 layers -1 flash 1",
+        "decoder open CPU x1 context 500 batch 16 cache 8 layers 7 flash 1",
+        "decoder open CPU x1 context 4096 batch 16 cache 1 layers -1 flash 1",
         "flow open CPU x3",
         "flow voice of 120 frames, 2 steps",
         "vocoder open CPU x1",
     ]
-    assert journal.count("decoder close") == 2
+    assert sorted(journal[7:]) == sorted(f"{line.split()[0]} close" for line in journal if " open " in line)
 
 
 def test_our_token2wav_mixes_in_by_stage(settings, double):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from helpers import REPLY, converse, loud, only, quiet, speech_of, text_of
 
-from omni_pipeline import Frame, Interrupted, OmniError, Settings, Speech, open_engine
+from omni_pipeline import Frame, Interrupted, Message, OmniError, Settings, Speech, Text, open_engine
 from omni_pipeline.backends import open_backend
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.omni.report import report_build
@@ -22,7 +22,7 @@ from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import Placement, allowed_cpus
 
 TREE = os.environ.get("OMNI_ROOT")
-TURN = (Frame(loud(1), (np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8),)), loud(2), quiet(4))
+TURN = (Frame(loud(1), (np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8),)), loud(2), quiet(5))
 CPU = Placement(threads=min(len(allowed_cpus()), 8))
 
 pytestmark = pytest.mark.skipif(not TREE, reason="needs OMNI_ROOT to name a built llama.cpp-omni tree")
@@ -60,6 +60,24 @@ def test_the_script_through_an_interruption_a_second_conversation_and_both_depth
     assert ({event.turn for event in only(Speech, cut[at:])}, len(speech_of(cut[at:]))) == ({1}, 960 * 103)
     assert np.array_equal(speech_of(again), speech_of(first))
     assert np.array_equal(speech_of(lockstep), speech_of(first))
+
+
+def chats(settings):
+    with open_engine(settings.changed({"vision": False, "micro_batch": 16})) as engine:
+        replies = []
+        for _ in range(2):  # the second keeps the prompt's cache and forgets the rest
+            with engine.chat() as chat:
+                chat.ask([Message("user", [loud(1.25), "What is this?"])])
+                chat.end()
+                replies.append(list(chat.events()))
+        return replies
+
+
+def test_chat(settings):
+    replies = in_child(chats, settings)
+    for events in replies:
+        assert "".join(event.text for event in only(Text, events)) == "That was my entire reply!"
+        assert len(speech_of(events)) == 960 * 43
 
 
 def mixed(settings):

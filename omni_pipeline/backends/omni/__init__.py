@@ -33,14 +33,11 @@ class OmniBackend:
         return OmniAudio(self._library, bundle["audio"], placement)
 
     def llm(self, bundle: Bundle, placement: Placement) -> OmniDecoder:
-        settings = self._settings
-        return OmniDecoder(
-            self._library, bundle.llm, placement, settings.context, settings.gpu_layers, settings.flash_attention
-        )
+        return OmniDecoder(self._library, bundle.llm, placement, self._settings)
 
     def tts(self, bundle: Bundle, placement: Placement) -> OmniDecoder:
-        settings, file = self._settings, loadable_tts(bundle["tts"])
-        return OmniDecoder(self._library, file, placement, 0, settings.tts_gpu_layers, settings.flash_attention)
+        own = {"context": 0, "gpu_layers": self._settings.tts_gpu_layers, "kv_cache": "f16"}
+        return OmniDecoder(self._library, loadable_tts(bundle["tts"]), placement, self._settings.changed(own))
 
     def flow(self, bundle: Bundle, placement: Placement) -> OmniFlow:
         return OmniFlow(self._library, bundle, placement)

@@ -6,24 +6,24 @@ from collections.abc import Sequence
 from ctypes import byref, c_int
 
 import numpy as np
+from gguf import GGMLQuantizationType
 
 from omni_pipeline.backends.omni.library import Library, Module
 from omni_pipeline.events import Floats
 from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.runtime.placement import Placement
-
-_BATCH = 256
+from omni_pipeline.settings import Settings
 
 
 class OmniDecoder(Module):
-    def __init__(
-        self, library: Library, file: GgufFile, placement: Placement, context: int, layers: int, flash_attention: bool
-    ) -> None:
-        """`context` 0 is the model's own length; `layers` on the device, -1 is all."""
+    def __init__(self, library: Library, file: GgufFile, placement: Placement, settings: Settings) -> None:
         self._file = file
         self._tokens, self._width = file.expect("token_embd.weight", -1, -1)
-        self.capacity = context or int(file.key(f"{file.key('general.architecture')}.context_length"))
-        super().__init__(library, "decoder", placement, file.path, self.capacity, _BATCH, layers, flash_attention)
+        self.capacity = settings.context or int(file.key(f"{file.key('general.architecture')}.context_length"))
+        cache = self.capacity, settings.micro_batch, GGMLQuantizationType[settings.kv_cache.upper()]
+        super().__init__(
+            library, "decoder", placement, file.path, *cache, settings.gpu_layers, settings.flash_attention
+        )
 
     def tokenize(self, text: str) -> list[int]:
         data, count = text.encode(errors="replace"), c_int()

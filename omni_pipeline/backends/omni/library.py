@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
+import threading
 import weakref
 from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
 from pathlib import Path
@@ -22,6 +23,7 @@ from omni_pipeline.text import one_line
 _DEVICE_NAMES = {"cpu": "CPU", "npu": "CANN", "cuda": "CUDA"}
 
 _log = logging.getLogger(__name__)
+_loading = threading.local()
 
 
 class _Floats(ctypes.Structure):
@@ -49,7 +51,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "audio_open": _OPEN,
     "audio_encode": (c_void_p, _Floats, _Floats),
     "audio_reset": (c_void_p,),
-    "decoder_open": (*_OPEN, c_int, c_int, c_int, c_int),
+    "decoder_open": (*_OPEN, *[c_int] * 5),
     "decoder_tokenize": (c_void_p, c_char_p, c_int, _Ints, POINTER(c_int)),
     "decoder_feed": (c_void_p, _Floats, c_int, c_int),
     "decoder_logits": (c_void_p, _Floats),
@@ -69,6 +71,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 def _on_log(text: bytes) -> None:
     if (line := text.decode(errors="replace").strip()).strip("."):
         _log.debug("%s", line)
+        getattr(_loading, "log", []).append(line)
 
 
 class Library:
@@ -87,7 +90,7 @@ class Library:
             function.argtypes, function.restype = SIGNATURES[name], c_char_p
 
         facts = c_char_p()
-        self.call("start", _on_log if _log.isEnabledFor(logging.DEBUG) else _Log(), byref(facts))
+        self.call("start", _on_log, byref(facts))
         version, *devices = (facts.value or b"").decode(errors="replace").split("\n")
         if version != GGML_VERSION:
             raise OmniError(f"{build.libraries} was built from another revision (ggml {version}): use {REVISION}")
@@ -108,15 +111,19 @@ class Library:
 
 
 class Module:
-    """One of the shim's objects. Arrays that it is given must outlive the call, and no more."""
+    """One of the shim's objects. Close it on the thread that opened it."""
 
     def __init__(self, library: Library, kind: str, placement: Placement, path: Path, *more: object) -> None:
         self._library, self._kind, self._handle = library, kind, c_void_p()
         device = library.device(placement)
+        self._load_log: list[str] = []
+        _loading.log = self._load_log
         try:
             library.call(f"{kind}_open", byref(self._handle), device, placement.threads, bytes(path), *more)
         except OmniError as error:
             raise OmniError(f"{path}: {error}") from None
+        finally:
+            del _loading.log
         self._free = weakref.finalize(self, library.call, "close", self._handle)
         self._free.atexit = False  # a stage's thread may still be inside it
 

@@ -32,7 +32,7 @@ struct Decoder : op_module {
 }  // namespace
 
 op_error op_decoder_open(op_module ** module, const char * device, int threads, const char * path,
-                         int context, int batch, int layers, int flash_attention) {
+                         int context, int micro_batch, int cache_type, int layers, int flash_attention) {
     return open_module<Decoder>(module, device, threads, [&](Decoder & self) {
         ggml_backend_dev_t devices[] = {self.on_cpu() ? nullptr : self.device, nullptr};
         llama_model_params weights = llama_model_default_params();
@@ -43,7 +43,8 @@ op_error op_decoder_open(op_module ** module, const char * device, int threads, 
 
         llama_context_params params = llama_context_default_params();
         params.n_ctx = context;
-        params.n_batch = params.n_ubatch = batch;
+        params.n_batch = params.n_ubatch = micro_batch;
+        params.type_k = params.type_v = ggml_type(cache_type);
         params.n_threads = params.n_threads_batch = threads;
         params.pooling_type = LLAMA_POOLING_TYPE_NONE;
         params.flash_attn_type = flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;

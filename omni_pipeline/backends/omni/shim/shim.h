@@ -14,7 +14,7 @@ typedef void (*op_log)(const char * text);
 typedef struct { float * data; int64_t shape[4]; } op_floats;
 typedef struct { int32_t * data; int64_t shape[4]; } op_ints;
 
-// `log` may be NULL. `facts` gets ggml's version, then a line for each device: its name, a tab and its description.
+// `facts` gets ggml's version, then a line for each device: its name, a tab and its description.
 op_error op_start(op_log log, const char ** facts);
 op_error op_close(op_module * module);
 
@@ -27,9 +27,10 @@ op_error op_audio_open(op_module ** module, const char * device, int threads, co
 op_error op_audio_encode(op_module * module, op_floats mel /* [80, frames] */, op_floats embeddings);
 op_error op_audio_reset(op_module * module);
 
-// `layers` go to the device; -1 is all. Logits are made for the last row if either flag is set.
+// `cache_type` is a ggml_type. `layers` go to the device; -1 is all.
+// Logits are made for the last row if either flag is set.
 op_error op_decoder_open(op_module ** module, const char * device, int threads, const char * path,
-                         int context, int batch, int layers, int flash_attention);
+                         int context, int micro_batch, int cache_type, int layers, int flash_attention);
 op_error op_decoder_tokenize(op_module * module, const char * text, int bytes, op_ints tokens, int * count);
 op_error op_decoder_feed(op_module * module, op_floats rows, int logits, int hidden);
 op_error op_decoder_logits(op_module * module, op_floats logits);
