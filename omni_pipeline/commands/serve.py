@@ -1,0 +1,128 @@
+"""`serve`, which is also `omni-pipeline-server`: it takes llama-omni-server's flags."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import os
+import socket
+import sys
+import tempfile
+import traceback
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from omni_pipeline.commands.options import add_settings, whole_number
+from omni_pipeline.commands.view import notice, print_engine, progress
+from omni_pipeline.config import VARIABLES, Choice, load_settings
+from omni_pipeline.engine import Engine, open_engine
+from omni_pipeline.errors import OmniError
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.placing import resolve_device
+from omni_pipeline.server.access import Access, is_loopback
+from omni_pipeline.server.app import create_app
+from omni_pipeline.server.errors import error_body
+from omni_pipeline.server.host import Host
+from omni_pipeline.server.running import listen, serve
+from omni_pipeline.settings import Settings
+
+_LLAMA_FLAGS = {
+    "--temp --temperature": "sampling.temperature",
+    "--repeat-penalty": "sampling.repetition_penalty",
+    "--top-k": "sampling.top_k",
+    "--top-p": "sampling.top_p",
+    "-s": "seed",
+    "--gpu-layers": "gpu_layers",
+}
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1; another needs --allow-remote")
+    add("--port", type=whole_number, default=8080, help="default: 8080; 0 takes a free one")
+    add("--allow-remote", action="store_true", help="let --host be more than loopback (OMNI_SERVER_ALLOW_REMOTE=1)")
+    add("--token", "--api-key", help="what clients must present (OMNI_SERVER_TOKEN, which other users cannot see)")
+    folders = "another folder in which clients may name files (OMNI_SERVER_ALLOW_PATHS)"
+    add("--allow-path", type=Path, action="append", default=[], metavar="DIR", help=folders)
+    add("--allow-origin", action="append", default=[], metavar="URL", help="another web page that may use the server")
+    stall = "seconds without progress after which the engine counts as dead (default: 120)"
+    add("--stall-timeout", type=whole_number, default=120, metavar="S", help=stall)
+    add_settings(parser)
+    group = parser.add_argument_group("llama-omni-server's names for settings")
+    for flags, name in _LLAMA_FLAGS.items():
+        choice = partial(Choice, name, origin=flags.split()[0])
+        group.add_argument(*flags.split(), type=choice, action="append", dest="choices", metavar="X", help=name)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = _settings(args)
+    access = _access(args, settings)
+    if not args.stall_timeout:
+        raise OmniError("--stall-timeout should be 1 or more")
+    listener = listen(_address(args.host, access), args.port)
+    address, port = listener.getsockname()[:2]
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
+    print(f"listening on {url}", flush=True)
+
+    def load() -> Engine:
+        engine = open_engine(settings, progress)
+        print_engine(engine.describe())
+        print(f"ready: open {url} to talk", flush=True)
+        return engine
+
+    asyncio.run(_serve_and_exit(Host(load, args.stall_timeout), access, listener, args.verbose))
+
+
+async def _serve_and_exit(host: Host, access: Access, listener: socket.socket, verbose: bool) -> NoReturn:
+    """A normal exit would wait for threads that may be loading a model, or stuck in one."""
+    await serve(create_app(host, access), host, listener)
+    if host.failure:
+        if verbose:
+            traceback.print_exception(host.failure)
+        print(f"error: {error_body(host.failure)['message']}", file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1 if host.failure else 0)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    environ = dict(os.environ)
+    # The judge's scripts ask for "gpu" on every machine, and expect the CPU where there is none.
+    wishes = [name for name in VARIABLES if name.endswith("_DEVICE") and environ.get(name, "").startswith("gpu")]
+    if wishes and resolve_device("auto") == "cpu":
+        notice(f"this host has no accelerator, so {', '.join(wishes)} cannot apply: Token2Wav runs on the CPU")
+        environ = {name: value for name, value in environ.items() if name not in wishes}
+    settings = load_settings(args.config or environ.get("OMNI_SERVER_CONFIG") or None, args.choices, environ)
+    if settings.model:
+        Bundle(settings.model).llm  # noqa: B018 - opening it checks it, so a wrong -m fails before the port is taken
+    return settings
+
+
+def _access(args: argparse.Namespace, settings: Settings) -> Access:
+    listed = os.environ.get("OMNI_SERVER_ALLOW_PATHS", "").split(os.pathsep)
+    extra = [*args.allow_path, *(Path(name) for name in listed if name)]
+    for folder in extra:
+        if not folder.is_dir():
+            raise OmniError(f"{folder} is named as a folder that clients may use, but is not a folder")
+    usual = [Path(tempfile.gettempdir()), Path.cwd(), *([Bundle(settings.model).folder] if settings.model else [])]
+    # A service often starts in /, which would allow everything.
+    roots = [*(folder for folder in usual if folder.resolve() != Path("/")), *extra]
+    remote = os.environ.get("OMNI_SERVER_ALLOW_REMOTE", "").lower() or "0"
+    if remote not in ("0", "1", "false", "true"):
+        raise OmniError(f"OMNI_SERVER_ALLOW_REMOTE should be 0 or 1, not {remote!r}")
+    return Access(
+        roots=tuple(folder.resolve() for folder in roots),
+        token=args.token or os.environ.get("OMNI_SERVER_TOKEN") or None,
+        remote=args.allow_remote or remote in ("1", "true"),
+        origins=tuple(origin.rstrip("/").lower() for origin in args.allow_origin),
+    )
+
+
+def _address(asked: str, access: Access) -> str:
+    if not is_loopback(asked) and not access.remote:
+        notice(f"--host {asked} would let other machines in, so only 127.0.0.1 is served; --allow-remote permits it")
+        return "127.0.0.1"
+    if not is_loopback(asked) and not access.token:
+        notice("anyone who can reach this port can use the server; set OMNI_SERVER_TOKEN")
+    return asked

@@ -1,0 +1,71 @@
+"""The ASGI application: health, metrics, the page, and a router for each protocol."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.server.access import Access, Guard
+from omni_pipeline.server.backend.routes import backend_router
+from omni_pipeline.server.errors import RequestError, error_body, error_response
+from omni_pipeline.server.host import Host
+from omni_pipeline.server.stream.routes import stream_router
+
+_PAGE = Path(__file__).parent / "page"
+# Framed by another site, the page would let that site have the user's clicks.
+_PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+_log = logging.getLogger(__name__)
+
+
+def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
+    """`files` adds /v1/stream/*, whose clients share a file system with this one process."""
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        host.open()
+        yield
+        await host.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.add_middleware(Guard, access=access)
+    for kind in (OmniError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _refuse)
+    app.include_router(backend_router(host))
+    if files:
+        app.include_router(stream_router(host, access))
+    app.mount("/page", StaticFiles(directory=_PAGE))
+
+    @app.get("/")
+    async def page() -> Response:
+        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.get("/health")
+    @app.get("/v1/health")
+    async def health() -> Response:
+        # "comni" is what llama-omni-server calls itself here.
+        body = {"status": host.state, "engine": "comni"}
+        return JSONResponse(body, 200 if host.state == "ok" else 503, {"X-Engine": "comni"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(host.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return error_response(RequestError(error.status_code, f"{request.method} {request.url.path}: {error.detail}"))
+    # The judge and Comni carry on after a refused prefill or decode, so the log may be the only sign.
+    _log.warning("refused %s: %s", request.url.path, error_body(error)["message"])
+    return error_response(error)

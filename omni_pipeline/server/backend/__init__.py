@@ -1,0 +1,1 @@
+"""The WebSocket `/backend`, for the Demo's worker and our own page."""

@@ -1,0 +1,239 @@
+"""The process's one engine: loading it, lending it to one client at a time, and noticing its death."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from omni_pipeline import Engine, Finished, Frame, Message, Options, Speech
+from omni_pipeline.errors import OmniError, StageError
+from omni_pipeline.events import INPUT_RATE
+from omni_pipeline.server.errors import RequestError, status_of
+from omni_pipeline.server.live import Live, StalledError
+from omni_pipeline.server.metrics import Metrics
+from omni_pipeline.text import one_line
+
+State = Literal["loading", "ok", "checking", "dead", "stopping"]
+
+_HANDOVER_S = 0.2  # a client that hangs up and calls again may be quicker than its own goodbye
+_CLOSE_S = 1.5  # launchers send SIGKILL 5 s after SIGTERM
+_log = logging.getLogger(__name__)
+
+
+class Session:
+    """One client's hold on the engine, from `Host.claim` to `close`. It may have several conversations in turn."""
+
+    def __init__(self, host: Host, idle_s: float) -> None:
+        self.id = secrets.token_hex(16)
+        self.reason = ""  # why it was closed
+        self.closed = asyncio.Event()
+        self.live: Live | None = None
+        self._host, self._idle_s = host, idle_s
+        self._told: list[str] = []
+        self.renew()
+
+    def renew(self, idle_s: float | None = None) -> None:
+        """Unless this is called again in time, the next client may take the engine."""
+        self._expires = time.monotonic() + (self._idle_s if idle_s is None else idle_s)
+
+    @property
+    def expired(self) -> bool:
+        busy = self.live and not self.live.closed and any(self.live.conversation.queue_fill().values())
+        return time.monotonic() >= self._expires and not busy
+
+    async def begin(self, options: Options, *, chat: bool = False) -> Live:
+        """End the running conversation and start another."""
+        self.renew(math.inf)
+        try:
+            self.live = await self._host.begin(self, options, chat)
+        finally:
+            self.renew()
+        self._told = []
+        return self.live
+
+    def news(self, notices: Iterable[str] = ()) -> list[str]:
+        """The engine's notices and these, less those that this conversation's client has had. They are logged."""
+        known = self.live.conversation.notices if self.live else []
+        fresh = [text for text in dict.fromkeys([*known, *notices]) if text not in self._told]
+        self._told += fresh
+        for text in fresh:
+            _log.warning("warning: %s", one_line(text))
+        return fresh
+
+    def close(self, reason: str = "client_closed") -> None:
+        """The engine is free for another client as soon as this returns."""
+        self.reason = self.reason or reason
+        self.closed.set()
+        if self.live:
+            self.live.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Host:
+    """Use it from one event loop. `load` is called once, on another thread."""
+
+    engine: Engine
+    description: dict[str, Any]
+
+    def __init__(self, load: Callable[[], Engine], stall_s: float = 120) -> None:
+        self.state: State = "loading"
+        self.failure: Exception | None = None
+        self.died = asyncio.Event()
+        self.metrics = Metrics()
+        self.metrics.ready.set_function(lambda: self.state == "ok")
+        self.metrics.active.set_function(lambda: self.session is not None)
+        self._load, self._stall_s = load, stall_s
+        self._settled = asyncio.Event()  # neither loading nor checking
+        self._starting = threading.Lock()
+        self._session: Session | None = None
+        self._live: Live | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def session(self) -> Session | None:
+        return None if self._session is None or self._session.closed.is_set() else self._session
+
+    def open(self) -> None:
+        """Load in the background, so that health answers meanwhile."""
+        self._task = asyncio.create_task(self._open())
+
+    async def ready(self) -> Engine:
+        """Wait out a load or a check."""
+        await self._settled.wait()
+        if self.state != "ok":
+            raise RequestError(503, f"the engine is dead: {self.failure}" if self.failure else "the server is stopping")
+        return self.engine
+
+    async def claim(self, idle_s: float) -> Session:
+        """The engine, or a 409 at once. Another client may take it after `idle_s` with no `renew` and no work."""
+        if self.session and not self.session.expired:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.session.closed.wait(), _HANDOVER_S)
+        await self.ready()
+        if self.session and not self.session.expired:
+            self.metrics.refused.inc()
+            raise RequestError(409, "the server holds one conversation at a time, and another client has it")
+        if self.session:
+            self.session.close("idle_timeout")
+        self._session = Session(self, idle_s)
+        self.metrics.conversations.inc()
+        return self._session
+
+    async def begin(self, session: Session, options: Options, chat: bool) -> Live:
+        """For `Session.begin`."""
+        await self.ready()
+        if not session.closed.is_set():
+            try:
+                with self.metrics.start.time():
+                    live = await self._start(options, chat, self._failed)
+            except StageError as error:
+                self._failed(error)
+                raise
+            if not session.closed.is_set():
+                return live
+            live.close()
+        raise RequestError(409, f"the session was closed ({session.reason})")
+
+    def stop(self) -> None:
+        """Take no more clients, and end the session."""
+        if self.state != "dead":
+            self._settle("stopping")
+        if self.session:
+            self.session.close("backend_error" if self.failure else "server_shutdown")
+
+    async def close(self) -> None:
+        """A stage may be seconds deep in native code, or stuck, so this does not wait long."""
+        self.stop()
+        if self._task:
+            self._task.cancel()
+        if hasattr(self, "engine"):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(self.engine.close), _CLOSE_S)
+
+    async def _open(self) -> None:
+        began = time.monotonic()
+        try:
+            self.engine = await asyncio.to_thread(self._load)
+        except Exception as error:
+            return self._die(error)
+        self.description = self.engine.describe()
+        self.metrics.load.set(time.monotonic() - began)
+        for name in self.description["stages"]:
+            self.metrics.queue.labels(name).set_function(lambda name=name: self._fill(name))  # type: ignore[misc]
+        if self.state == "loading":
+            self._settle("ok")
+
+    def _fill(self, stage: str) -> int:
+        return self._live.conversation.queue_fill().get(stage, 0) if self._live and not self._live.closed else 0
+
+    async def _start(self, options: Options, chat: bool, failed: Callable[[StageError], None]) -> Live:
+        live = Live(self.description["frame_samples"], self.metrics, self._stall_s, failed)
+
+        def start() -> None:
+            # If the caller was cancelled meanwhile, the next start closes what this one leaves open.
+            with self._starting:
+                if self._live:
+                    self._live.close()
+                live.conversation = (self.engine.chat if chat else self.engine.start)(live.observe, options)
+                self._live = live
+
+        try:
+            await asyncio.wait_for(asyncio.to_thread(start), self._stall_s)
+        except TimeoutError:
+            raise StalledError("starting", self._stall_s) from None
+        return live
+
+    def _failed(self, error: StageError) -> None:
+        if status_of(error) < 500:  # the client asked for more than the context holds
+            return
+        self.metrics.failures.labels(error.stage).inc()
+        if isinstance(error, StalledError):
+            self._die(error)
+        elif self.state == "ok":
+            self.state = "checking"
+            self._settled.clear()
+            self._task = asyncio.create_task(self._check())
+
+    async def _check(self) -> None:
+        """Was it that conversation, or is the engine broken? Put a little work through every stage."""
+        pictures = (np.zeros((56, 56, 3), np.uint8),) if "pictures" in self.engine.abilities else ()
+        try:
+            if "duplex" in self.engine.abilities:
+                live = await self._start(Options(), False, lambda _: None)
+                await live.push(Frame(np.zeros(INPUT_RATE, np.float32), pictures))
+                async for update in live.updates():
+                    if update.answered_ms is not None:
+                        live.close()
+            live = await self._start(Options(), True, lambda _: None)
+            await live.ask([Message("user", "Hello.")], max_tokens=4)
+            async for update in live.updates():
+                if isinstance(update.event, Speech | Finished):
+                    live.close()
+        except OmniError as error:
+            if status_of(error) == 500:
+                self._die(error)
+        if self.state == "checking":
+            self._settle("ok")
+
+    def _die(self, error: Exception) -> None:
+        self.failure = self.failure or error
+        self._settle("dead")
+        self.died.set()
+
+    def _settle(self, state: State) -> None:
+        self.state = state
+        self._settled.set()

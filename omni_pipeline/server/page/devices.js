@@ -1,0 +1,90 @@
+// The microphone, the camera and the speaker, in the forms that /backend uses.
+const OUTPUT_RATE = 24000;
+const LEAD_S = 0.1; // before a turn's first sample, so that a late second piece leaves no gap
+const LONGEST_SIDE = 640;
+
+export function encodeSound(packets) {
+  return btoa(packets.map((packet) => String.fromCharCode(...new Uint8Array(packet.buffer))).join(""));
+}
+
+// Calls onPacket with every 100 ms of sound. Returns the function that closes the microphone.
+export async function openMicrophone(onPacket) {
+  if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over HTTPS");
+  const audio = { channelCount: 1, echoCancellation: true, autoGainControl: false };
+  const stream = await navigator.mediaDevices.getUserMedia({ audio });
+  const context = new AudioContext();
+  await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+  const node = new AudioWorkletNode(context, "capture", { numberOfOutputs: 0 });
+  node.port.onmessage = ({ data }) => onPacket(data);
+  context.createMediaStreamSource(stream).connect(node);
+  return () => {
+    node.port.onmessage = null;
+    stream.getTracks().forEach((track) => track.stop());
+    context.close();
+  };
+}
+
+export class Camera {
+  canvas = document.createElement("canvas");
+
+  constructor(video) {
+    this.video = video;
+  }
+
+  async open() {
+    this.video.srcObject = await navigator.mediaDevices.getUserMedia({ video: true });
+    this.video.hidden = false;
+  }
+
+  close() {
+    this.video.srcObject?.getTracks().forEach((track) => track.stop());
+    this.video.srcObject = null;
+    this.video.hidden = true;
+  }
+
+  // What it sees now as a list of base64 JPEGs: one, or none.
+  pictures() {
+    const { video, canvas } = this;
+    if (!video.srcObject || !video.videoWidth) return [];
+    const scale = Math.min(1, LONGEST_SIDE / Math.max(video.videoWidth, video.videoHeight));
+    canvas.width = video.videoWidth * scale;
+    canvas.height = video.videoHeight * scale;
+    canvas.getContext("2d").drawImage(video, 0, 0, canvas.width, canvas.height);
+    return [canvas.toDataURL("image/jpeg", 0.8).split(",")[1]];
+  }
+}
+
+export class Speaker {
+  context = new AudioContext({ sampleRate: OUTPUT_RATE });
+  sources = new Set();
+  end = 0;
+  seconds = 0;
+
+  get playing() {
+    return this.sources.size > 0;
+  }
+
+  play(base64) {
+    const samples = new Float32Array(Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0)).buffer);
+    const buffer = new AudioBuffer({ length: samples.length, sampleRate: OUTPUT_RATE });
+    buffer.copyToChannel(samples, 0);
+    const source = new AudioBufferSourceNode(this.context, { buffer });
+    source.connect(this.context.destination);
+    source.onended = () => this.sources.delete(source);
+    if (this.end <= this.context.currentTime) this.end = this.context.currentTime + LEAD_S;
+    source.start(this.end);
+    this.sources.add(source);
+    this.end += buffer.duration;
+    this.seconds += buffer.duration;
+  }
+
+  flush() {
+    this.sources.forEach((source) => source.stop());
+    this.sources.clear();
+    this.end = 0;
+  }
+
+  close() {
+    this.context.close();
+  }
+}

@@ -1,0 +1,64 @@
+"""The listening socket and the process's life, for `serve`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.server.access import MAX_MESSAGE_BYTES
+from omni_pipeline.server.host import Host
+
+_GOODBYE_S = 0.1  # for `session.closed` to go out
+_DRAIN_S = 1  # for replies under way, once the server stops
+
+
+def listen(address: str, port: int) -> socket.socket:
+    """Before the models load, so that a port in use costs no time. It can be reused at once after a restart."""
+    try:
+        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        cause = os.strerror(number) if (number := getattr(error, "errno", None) or 0) > 0 else error
+        raise OmniError(f"cannot listen on {address} port {port}: {cause}") from None
+
+
+async def serve(app: FastAPI, host: Host, listener: socket.socket) -> None:
+    """Return after SIGTERM or SIGINT, or when the engine has died."""
+    server = _Server(
+        uvicorn.Config(
+            app,
+            log_level="error",
+            access_log=False,  # a URL can hold the token
+            proxy_headers=False,
+            timeout_keep_alive=75,  # longer than clients keep a connection, or they may reuse one as it closes
+            timeout_graceful_shutdown=_DRAIN_S,
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,  # the CPUs belong to the stages
+        )
+    )
+
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        host.stop()
+        loop.call_later(_GOODBYE_S, setattr, server, "should_exit", True)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop)
+    watcher = asyncio.create_task(host.died.wait())
+    watcher.add_done_callback(lambda _: stop())
+    await server.serve([listener])
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """We take them ourselves, to tell the client before uvicorn drops its socket."""
+        yield

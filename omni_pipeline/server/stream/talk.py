@@ -1,0 +1,161 @@
+"""One conversation over /v1/stream: a decode's events go to its reply, and all else to the output folder."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from omni_pipeline import Decision, Finished, Frame, Message, Speech, Text
+from omni_pipeline.errors import OmniError
+from omni_pipeline.server.errors import RequestError, error_body
+from omni_pipeline.server.live import Live, Update
+from omni_pipeline.server.stream.output_dir import OutputDir
+
+Json = dict[str, Any]
+
+_REMEMBERED = 8192  # decodes to which speech can still be credited; the queues hold fewer
+_log = logging.getLogger(__name__)
+
+
+class Talk:
+    def __init__(self, live: Live, output: OutputDir) -> None:
+        self.live = live
+        self.error: Exception | None = None
+        self.interrupted = False  # since the latest decode began
+        self.last_number = -1  # the latest decode's cnt, or its round
+        self._output = output
+        self._numbers: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED)  # each decode's first frame and number
+        self._rounds: dict[int, OutputDir] = {}  # by frame, while their speech is being made
+        self._asks = 0
+        self._reply: asyncio.Queue[Json | Exception | None] | None = None
+        self._states: set[str] = set()  # of the running decode's frames
+        self._writing = asyncio.Lock()
+        self._reader = asyncio.create_task(self._read())
+
+    @property
+    def decoding(self) -> bool:
+        return self._reply is not None
+
+    async def step(self, frame: Frame, cnt: int) -> AsyncGenerator[Json, None]:
+        """A duplex decode's events."""
+        reply = self._begin(self.live.frames + 1, cnt)
+        try:
+            await self.live.push(frame)
+        except OmniError as error:
+            self._fail(error)
+        return self._events(reply)
+
+    async def answer(self, message: Message, index: int, max_tokens: int) -> AsyncGenerator[Json, None]:
+        """A turn-based decode's events."""
+        frame = self._asks + 1
+        reply = self._begin(frame, index)
+        try:
+            self._rounds[frame] = await asyncio.to_thread(self._output.round, index)
+            await self.live.ask([message], max_tokens=max_tokens)
+        except OmniError:
+            self._reply = None
+            self._rounds.pop(frame, None)
+            raise
+        self._asks = frame
+        return self._events(reply)
+
+    async def interrupt(self) -> None:
+        """No WAV follows the flag."""
+        self.interrupted = True
+        self.live.interrupt()
+        async with self._writing:
+            await asyncio.to_thread(self._output.flag)
+
+    async def close(self) -> None:
+        """Nothing is written once this returns."""
+        self.live.close()
+        await self._reader
+
+    def _begin(self, frame: int, number: int) -> asyncio.Queue[Json | Exception | None]:
+        self._numbers.append((frame, number))
+        self.last_number, self._states, self.interrupted = number, set(), False
+        self._reply = asyncio.Queue()
+        return self._reply
+
+    async def _events(self, reply: asyncio.Queue[Json | Exception | None]) -> AsyncGenerator[Json, None]:
+        try:
+            while (event := await reply.get()) is not None:
+                if isinstance(event, Exception):
+                    raise event
+                yield event
+        finally:
+            if self._reply is reply and self._rounds:  # the client has gone in mid-reply
+                self.interrupted = True
+                self.live.interrupt()
+
+    async def _read(self) -> None:
+        try:
+            async for update in self.live.updates():
+                events = self._say(update)
+                async with self._writing:
+                    await asyncio.to_thread(self._write, update, events)
+                self._send(events, update.answered_ms is not None)
+            self._fail(RequestError(409, "the conversation was closed; call omni_init"))
+        except Exception as error:
+            _log.error("the conversation failed: %s", error_body(error)["message"])
+            self._fail(error)
+            for folder in self._rounds.values():  # or Comni waits two minutes
+                await asyncio.gather(asyncio.to_thread(folder.flag), return_exceptions=True)
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.live.close()
+        self._send([self.error], last=True)
+
+    def _send(self, events: list[Any], last: bool) -> None:
+        if self._reply:
+            for event in [*events, None] if last else events:
+                self._reply.put_nowait(event)
+        if last:
+            self._reply = None
+
+    def _say(self, update: Update) -> list[Json]:
+        event, events = update.event, []
+        if isinstance(event, Decision | Text) and event.text:
+            events.append({"content": event.text, "stop": False, "is_listen": False, "end_of_turn": False})
+        if isinstance(event, Decision):
+            self._states.add(event.state)
+        if update.answered_ms is None:
+            return events
+        listen, ms = self._states == {"listen"}, update.ms
+        end: Json = {"content": "", "stop": not listen, "is_listen": listen, "end_of_turn": True}
+        if self._states - {"listen"} == {"idle"}:
+            end["turn_idle"] = True
+        costs = {
+            "vpm_ms": ms.get("vpm", 0.0),
+            "apm_ms": ms.get("apm", 0.0) + ms.get("vad", 0.0),
+            "llm_prefill_ms": ms.get("prefill", 0.0),
+            "cost_llm_ms": ms.get("llm", 0.0),
+        }
+        metrics = {"event": "metrics", "cnt": self.last_number} | {name: round(v, 3) for name, v in costs.items()}
+        return [*events, end | {"kv_cache_length": self.live.positions}, metrics]
+
+    def _write(self, update: Update, events: list[Json]) -> None:
+        event = update.event
+        folder = self._rounds.get(event.frame, self._output)
+        for record in update.records:
+            record = record | {"src_cnt": self._number(record["src_cnt"])}
+            if record["event"] == "tts":
+                folder.timing(record)
+            elif isinstance(event, Speech) and len(event.samples):
+                folder.speech(event, record)
+        for said in events:
+            if said.get("content"):
+                folder.text(said["content"])
+            elif "event" in said and isinstance(event, Decision):
+                folder.timing(said | {"event": "chunk"})
+        if isinstance(event, Finished):
+            self._rounds.pop(event.frame).flag()
+        elif isinstance(event, Speech) and event.final and folder is self._output:
+            folder.flag()
+
+    def _number(self, frame: int) -> int:
+        return next((number for first, number in reversed(self._numbers.copy()) if first <= frame), 0)

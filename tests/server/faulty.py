@@ -1,0 +1,37 @@
+"""`omni-pipeline`, with faults that files in the working directory switch on: STAGE.raise, .once and .hold."""
+
+import sys
+import time
+from pathlib import Path
+
+from omni_pipeline.commands import main
+from omni_pipeline.runtime.pipeline import Pipeline
+from omni_pipeline.server.backend import link
+
+
+def with_faults(name, process):
+    def faulty(*inputs):
+        for result in process(*inputs):
+            while Path(f"{name}.hold").exists():
+                Path(f"{name}.held").touch()
+                time.sleep(0.02)
+            if Path(f"{name}.once").exists() or Path(f"{name}.raise").exists():
+                Path(f"{name}.once").unlink(missing_ok=True)
+                raise RuntimeError("broken on purpose")
+            yield result
+
+    return faulty
+
+
+def open_with_faults(pipeline, progress, open_=Pipeline.open):
+    while Path("load.hold").exists():
+        time.sleep(0.02)
+    open_(pipeline, progress)
+    for node in pipeline.nodes:
+        node.stage.process = with_faults(node.name, node.stage.process)
+
+
+if __name__ == "__main__":
+    Pipeline.open = open_with_faults
+    link.MAX_BACKLOG_BYTES = 4 * 2**20
+    sys.exit(main())
