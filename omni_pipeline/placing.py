@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from importlib.util import find_spec
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
+from omni_pipeline.backends import backend_of
+from omni_pipeline.devices.cards import find_card
+from omni_pipeline.devices.choice import resolve_device
+from omni_pipeline.devices.ggml import check_loadable
 from omni_pipeline.errors import OmniError
+from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import (
     SYSFS,
     Placement,
@@ -14,65 +19,78 @@ from omni_pipeline.runtime.placement import (
     cpu_quota,
     format_cpus,
     node_cpus,
+    node_of,
     numa_nodes,
     parse_cpus,
 )
 from omni_pipeline.settings import Settings, StageSettings
 
+Cpus = frozenset[int]
+
 # The matrices of one frame are small: beyond this, threads add more waiting than arithmetic.
 _MOST_DEFAULT_THREADS = 16
+# As reported from a Kunpeng 920: 24 pinned threads beat 16, and 32 were erratic.
+_MOST_THREADS_BESIDE_A_CARD = 24
+_PITCH_THREADS = 4  # a vocoder on a device still predicts pitch on the CPU
 
 
 def place(settings: Settings, stages: Iterable[str], sysfs: Path = SYSFS) -> dict[str, Placement]:
-    main_device = resolve_device(settings.device)
-    shared_cpus = _shared_cpus(settings, sysfs)
+    """This also sets the process up for the devices, so it comes before any stage opens."""
+    resolve = cache(resolve_device)
+    devices = {name: resolve(device_asked(settings, name), built_for(settings, name)) for name in stages}
+    if settings.model and "llm" in devices and not settings.llm_quant:  # now, not after the encoders have loaded
+        options = settings.gpu_layers, settings.flash_attention, settings.kv_cache
+        check_loadable(Bundle(settings.model).llm, devices["llm"], *options)
+    return arrange(settings, devices, sysfs)
+
+
+def device_asked(settings: Settings, stage: str) -> str:
+    return settings.stage(stage).device or ("cpu" if stage == "vocoder" else settings.device)
+
+
+def built_for(settings: Settings, stage: str) -> str | None:
+    """The kind of device that the stage's llama.cpp-omni build has. None for a stage on the builtin backend."""
+    if not settings.model or backend_of(settings, stage) != "omni":
+        return None
+    from omni_pipeline.backends.omni.build import find_build
+
+    return find_build(settings).device_kind
+
+
+def arrange(settings: Settings, devices: Mapping[str, str], sysfs: Path = SYSFS) -> dict[str, Placement]:
+    """Share out the CPUs among stages whose devices are known."""
+    cards = [device for device in (devices.get("llm", "cpu"), *devices.values()) if device != "cpu"]
+    shared, reason = _shared_cpus(settings, cards[0] if cards else "cpu", sysfs)
+    own = {name: _own_cpus(name, settings.stage(name), sysfs) for name in devices}
+    listed = {name for name in devices if settings.stage(name).cpus}
+    layers = {"llm": settings.gpu_layers, "tts": settings.tts_gpu_layers}
+    # These only launch device work. A decoder with some of its layers left on the CPU does more.
+    launchers = {name for name, device in devices.items() if device != "cpu" and _all_layers(layers.get(name, -1))}
+    kept: Cpus = frozenset()
+    if shared and launchers and len(launchers) < len(devices):
+        free = sorted(shared.difference(*(own[name] or () for name in listed)))
+        # One each, and one for torch_npu's own launching thread, within a quarter of the node.
+        kept = frozenset(free[::-1][: min(len(launchers) + 1, max(len(shared) // 4, 1))])
+
     placements = {}
-    for name in stages:
-        stage = settings.stage(name)
-        default_device = "cpu" if name == "vocoder" else main_device
-        device = resolve_device(stage.device) if stage.device else default_device
-        cpus = _own_cpus(name, stage, sysfs) or shared_cpus
-        usable = min(len(cpus or allowed_cpus()), cpu_quota(sysfs) or _MOST_DEFAULT_THREADS, _MOST_DEFAULT_THREADS)
-        placements[name] = Placement(device, stage.threads or settings.threads or usable, cpus)
+    for name, device in devices.items():
+        cpus, most = own[name] or shared, _MOST_DEFAULT_THREADS
+        if name in launchers:
+            cpus = kept if len(kept) >= len(launchers) and not own[name] else cpus
+            most = _PITCH_THREADS if name == "vocoder" else 1
+        elif cpus and launchers:
+            cpus, most = cpus if name in listed else cpus - kept or cpus, _MOST_THREADS_BESIDE_A_CARD
+        usable = min(len(cpus or allowed_cpus()), cpu_quota(sysfs) or most, most)
+        threads = settings.stage(name).threads or settings.threads or usable
+        placements[name] = Placement(device, threads, cpus, node_of(cpus, sysfs), reason)
     return placements
 
 
-def resolve_device(name: str) -> str:
-    """`cpu`, `cuda:N` or `npu:N` for a device that exists. Only `auto` may end on the CPU unasked."""
-    kind, _, index = name.partition(":")
-    if kind == "cpu":
-        return kind
-    counts = {each: _count(each) for each in (("npu", "cuda") if kind in ("auto", "gpu") else (kind,))}
-    found = next((each for each, count in counts.items() if count), None)
-    if found is None:
-        if kind == "auto":
-            return "cpu"
-        raise OmniError(f"device {name}: {'; '.join(map(_what_is_missing, counts))}. To use the CPU, ask for cpu")
-    if int(index or 0) >= counts[found]:
-        raise OmniError(f"device {name}: this process sees {counts[found]} {found} device(s), numbered from 0")
-    return f"{found}:{int(index or 0)}"
+def _all_layers(count: int) -> bool:
+    return count < 0 or count >= 99  # llama.cpp's users write 99 for all
 
 
-def _count(kind: str) -> int:
-    import torch
-
-    if kind == "npu":
-        if not find_spec("torch_npu"):
-            return 0
-        import torch_npu  # noqa: F401 - adds torch.npu
-    module = getattr(torch, kind)
-    return int(module.device_count()) if module.is_available() else 0
-
-
-def _what_is_missing(kind: str) -> str:
-    import torch
-
-    if kind == "npu":
-        return "torch_npu sees no NPU" if find_spec("torch_npu") else "torch-npu is not installed"
-    return "torch sees no CUDA device" if torch.version.cuda else "this torch was built without CUDA"
-
-
-def _own_cpus(name: str, stage: StageSettings, sysfs: Path) -> frozenset[int] | None:
+def _own_cpus(name: str, stage: StageSettings, sysfs: Path) -> Cpus | None:
     if stage.cpus is None:
         return None if stage.numa_node is None else node_cpus(stage.numa_node, sysfs)
     cpus, allowed = parse_cpus(stage.cpus), allowed_cpus()
@@ -81,8 +99,28 @@ def _own_cpus(name: str, stage: StageSettings, sysfs: Path) -> frozenset[int] | 
     return cpus
 
 
-def _shared_cpus(settings: Settings, sysfs: Path) -> frozenset[int] | None:
+def _shared_cpus(settings: Settings, device: str, sysfs: Path) -> tuple[Cpus | None, str]:
+    """The CPUs of the stages that name none, and the reason for them."""
     if isinstance(settings.numa_node, int):
-        return node_cpus(settings.numa_node, sysfs)
-    usable = [cpus & allowed_cpus() for cpus in numa_nodes(sysfs).values() if cpus & allowed_cpus()]
-    return max(usable, key=len) if settings.numa_node == "auto" and len(usable) > 1 else None
+        return node_cpus(settings.numa_node, sysfs), f"NUMA node {settings.numa_node}, as asked"
+    nodes, allowed = numa_nodes(sysfs), allowed_cpus()
+    if settings.numa_node == "off" or len(nodes) == 1:
+        return None, ""
+    if device != "cpu":
+        return _cpus_by_card(device, sysfs)
+    usable = {node: cpus & allowed for node, cpus in nodes.items() if cpus & allowed}
+    if len(usable) < 2:
+        return None, ""
+    node = max(usable, key=lambda each: len(usable[each]))
+    return usable[node], f"NUMA node {node}, which has the most usable CPUs"
+
+
+def _cpus_by_card(device: str, sysfs: Path) -> tuple[Cpus | None, str]:
+    card, allowed = find_card(device, sysfs), allowed_cpus()
+    if card is None or card.near is None:
+        return None, f"not pinned, because the node of {device} is unknown (--numa-node names one)"
+    where = f"{device} ({card.name}) is near CPUs {format_cpus(card.near)}"
+    if not card.near & allowed:
+        return None, f"not pinned, because {where} and this process may only use {format_cpus(allowed)}"
+    node = node_of(card.near, sysfs)
+    return card.near & allowed, where if node is None else f"NUMA node {node}, because {where}"

@@ -9,15 +9,20 @@ import numpy as np
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 
+_ANY_CAUSE = (
+    "a model file is damaged, or the device computed wrongly "
+    "(try flash_attention=false for a decoder, and precision=float32 for the others)"
+)
+
 
 def random_stream(seed: int, stage: str, turn: int = 0) -> np.random.Generator:
     """A stream for each turn, so that how far an interrupted turn got cannot change the next one."""
     return np.random.default_rng([seed, zlib.crc32(stage.encode()), turn])
 
 
-def finite(values: Floats, what: str) -> Floats:
+def finite(values: Floats, what: str, cause: str = _ANY_CAUSE) -> Floats:
     if not np.isfinite(values).all():
-        raise OmniError(f"NaN or infinity in {what}: a model file is damaged, or the device computed wrongly")
+        raise OmniError(f"NaN or infinity in {what}: {cause}")
     return values
 
 

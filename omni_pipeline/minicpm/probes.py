@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omni_pipeline.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.bundle import Bundle
@@ -23,11 +24,14 @@ Arrays = dict[str, NDArray[Any]]
 def probe(module: str, backend: Backend, bundle: Bundle, settings: Settings, inputs: Arrays) -> Arrays:
     """Open, warm up and reset the stage as a pipeline does, here on the calling thread."""
     kind, drive = MODULES[module]
+    if settings.device != "auto" and not settings.stage(module).device:  # the vocoder would stay on the CPU
+        settings = settings.changed({f"stages.{module}.device": settings.device})
     stage, placement = kind(backend, bundle, settings), place(settings, [module])[module]
     placement.pin()
     try:
-        stage.open(placement)
-        stage.warm_up()
+        with refuse_cpu_fallback():
+            stage.open(placement)
+            stage.warm_up()
         stage.reset()
         return drive(stage, inputs)
     finally:

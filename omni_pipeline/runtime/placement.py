@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from omni_pipeline.errors import OmniError
 
 SYSFS = Path("/sys")
 _MAX_CPU = 8191  # the kernel's own limit
+_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # system call numbers: glibc has no wrapper
+_MPOL_PREFERRED = 1
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,27 @@ class Placement:
     device: str = "cpu"  # "cpu", "cuda:N" or "npu:N"
     threads: int = 1
     cpus: frozenset[int] | None = None  # None leaves the thread unpinned
+    node: int | None = None  # the NUMA node that holds all of `cpus`, if one does
+    reason: str = ""  # for the start-up lines: why the stages are where they are
 
     def pin(self) -> None:
-        """Pin the calling thread. Pools that it starts later inherit the mask, and its memory stays near."""
+        """Pin the calling thread and its new memory. Pools that it starts later inherit both."""
         if self.cpus is not None:
             os.sched_setaffinity(0, self.cpus)
+        if self.node is not None:
+            _prefer_memory_of(self.node)
 
     def __str__(self) -> str:
         pinned = "" if self.cpus is None else f" on CPUs {format_cpus(self.cpus)}"
         return f"{self.device} x{self.threads}{pinned}"
+
+
+def _prefer_memory_of(node: int) -> None:
+    """A container may forbid the call. Memory then lands where it is first touched, which does nearly as well."""
+    if number := _SET_MEMPOLICY.get(platform.machine()):
+        mask = (ctypes.c_ulong * (node // 64 + 1))()
+        mask[node // 64] = 1 << node % 64
+        ctypes.CDLL(None).syscall(number, _MPOL_PREFERRED, mask, ctypes.c_ulong(64 * len(mask) + 1))
 
 
 def allowed_cpus() -> frozenset[int]:
@@ -70,6 +86,10 @@ def numa_nodes(sysfs: Path = SYSFS) -> dict[int, frozenset[int]]:
     """Each node's CPUs. Nodes that hold only memory are left out."""
     lists = {int(path.parent.name[4:]): path.read_text() for path in sysfs.glob("devices/system/node/node*/cpulist")}
     return {node: parse_cpus(text) for node, text in sorted(lists.items()) if text.strip()}
+
+
+def node_of(cpus: frozenset[int] | None, sysfs: Path = SYSFS) -> int | None:
+    return next((node for node, own in numa_nodes(sysfs).items() if cpus and cpus <= own), None)
 
 
 def node_cpus(node: int, sysfs: Path = SYSFS) -> frozenset[int]:

@@ -34,7 +34,8 @@ class BuiltinBackend:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
 
         settings = self._settings
-        return LlamaDecoder(bundle.llm, placement, settings.context, settings.gpu_layers, settings.flash_attention)
+        options = settings.flash_attention, settings.micro_batch, settings.kv_cache
+        return LlamaDecoder(bundle.llm, placement, settings.context, settings.gpu_layers, *options)
 
     def tts(self, bundle: Bundle, placement: Placement) -> Decoder:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
@@ -42,7 +43,7 @@ class BuiltinBackend:
 
         settings = self._settings
         file = loadable_tts(bundle["tts"])
-        return LlamaDecoder(file, placement, 0, settings.tts_gpu_layers, settings.flash_attention)
+        return LlamaDecoder(file, placement, 0, settings.tts_gpu_layers, settings.flash_attention, settings.micro_batch)
 
     def flow(self, bundle: Bundle, placement: Placement) -> Flow:
         from omni_pipeline.backends.builtin.flow import TorchFlow

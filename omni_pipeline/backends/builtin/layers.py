@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from omni_pipeline.devices.choice import bind_thread, local_name
 from omni_pipeline.events import Floats
 from omni_pipeline.runtime.placement import Placement
 
@@ -22,13 +23,16 @@ _GELU_SLOPE, _GELU_CUBIC = torch.tensor(math.sqrt(8 / math.pi)), math.sqrt(8 / m
 
 
 def bind(placement: Placement) -> torch.device:
-    """Give the calling thread its device and its own OpenMP team size."""
+    """Give the calling thread its device, its own stream there and its own OpenMP team size."""
+    bind_thread(placement.device)
     # torch sets a thread up on first use from a process-wide count, which would undo the line after.
     torch.get_num_threads()
     torch.set_num_threads(placement.threads)
-    device = torch.device(placement.device)
+    device = torch.device(local_name(placement.device))
     if device.type != "cpu":
-        getattr(torch, device.type).set_device(device)
+        # On the shared default stream, a stage would wait for the others' work and count it as its own.
+        module = getattr(torch, device.type)
+        module.set_stream(module.Stream(device))
     return device
 
 
@@ -48,7 +52,7 @@ class Target:
 
 
 def to_numpy(values: Tensor) -> Floats:
-    """The copy to the host also waits for the device, so a stage's time covers its work."""
+    """The copy to the host also waits for this thread's stream, so a stage's time covers its work."""
     return np.asarray(values.cpu().float().contiguous().numpy(), np.float32)
 
 

@@ -2,76 +2,76 @@
 
 from __future__ import annotations
 
-import ctypes
-import logging
-import threading
 from collections.abc import Sequence
+from typing import Any
 
 import llama_cpp
 import numpy as np
+from gguf import GGMLQuantizationType
 
+from omni_pipeline.backends.builtin import llama_log
+from omni_pipeline.backends.builtin.llama_device import load_model
+from omni_pipeline.devices.ggml import check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.sampling import finite
 
 _BATCH = 256  # rows in one call: a unit with a picture has 79
-_ALL_LAYERS = 9999
-_LOG_ERROR = 4
-
-_log = logging.getLogger(__name__)
-_errors = threading.local()
-
-
-@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _on_log(level: int, text: bytes, _: object) -> None:
-    line = text.decode(errors="replace").strip()
-    if level == _LOG_ERROR and not getattr(_errors, "first", ""):
-        _errors.first = line
-    if line.strip("."):
-        _log.debug("%s", line)
-
-
-def _reason() -> str:
-    """llama.cpp's first complaint on this thread since the last call."""
-    reason, _errors.first = getattr(_errors, "first", ""), ""
-    return reason or "it gave no reason"
 
 
 class LlamaDecoder:
-    def __init__(self, file: GgufFile, placement: Placement, context: int, layers: int, flash_attention: bool) -> None:
+    _TAKES_TOKENS = False  # a row is then a token's number, and not its embedding
+
+    def __init__(
+        self,
+        file: GgufFile,
+        placement: Placement,
+        context: int,
+        layers: int,
+        flash_attention: bool,
+        micro_batch: int = _BATCH,
+        kv_cache: str = "f16",
+    ) -> None:
         """`context` 0 is the model's own length; `layers` on the device, -1 is all."""
-        llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
-        llama_cpp.llama_backend_init()
-        _reason()
         self._file = file
-        self._model = _load_model(file, placement, layers)
+        self._model = load_model(file, placement.device, layers, flash_attention, kv_cache)
+        self._nan_cause = nan_cause(placement.device, flash_attention)
         self.capacity = context or int(llama_cpp.llama_model_n_ctx_train(self._model))
 
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_batch, params.n_ubatch = self.capacity, _BATCH, _BATCH
+        params.n_ctx, params.n_batch, params.n_ubatch = self.capacity, _BATCH, min(micro_batch, _BATCH)
+        params.type_k = params.type_v = GGMLQuantizationType[kv_cache.upper()]
         params.n_outputs_max = 1
         params.n_threads = params.n_threads_batch = placement.threads
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
         params.flash_attn_type = int(flash_attention)  # never "auto", which turns it on where it is unsafe
         params.offload_kqv = params.op_offload = placement.device != "cpu"
-        context_pointer = llama_cpp.llama_init_from_model(self._model, params)
+        with llama_log.recording() as log:
+            context_pointer = llama_cpp.llama_init_from_model(self._model, params)
         if not context_pointer:
             llama_cpp.llama_model_free(self._model)
-            raise file.error(f"llama.cpp cannot make a context of {self.capacity} positions: {_reason()}")
+            raise file.error(f"llama.cpp cannot make a context of {self.capacity} positions: {llama_log.reason()}")
         self._context = context_pointer
         self._memory = llama_cpp.llama_get_memory(self._context)
         self._vocabulary = llama_cpp.llama_model_get_vocab(self._model)
         self._tokens = llama_cpp.llama_vocab_n_tokens(self._vocabulary)
         self._width = llama_cpp.llama_model_n_embd(self._model)
-        self._batch = llama_cpp.llama_batch_init(_BATCH, self._width, 1)
+        self._batch = llama_cpp.llama_batch_init(_BATCH, 0 if self._TAKES_TOKENS else self._width, 1)
         for row in range(_BATCH):
             self._batch.n_seq_id[row], self._batch.seq_id[row][0] = 1, 0
-        self._rows = np.ctypeslib.as_array(self._batch.embd, (_BATCH, self._width))
+        inputs, width = (self._batch.token, 1) if self._TAKES_TOKENS else (self._batch.embd, self._width)
+        self._rows = np.ctypeslib.as_array(inputs, (_BATCH, width))
         self._positions = np.ctypeslib.as_array(self._batch.pos, (_BATCH,))
         self._outputs = np.ctypeslib.as_array(self._batch.logits, (_BATCH,))
         self._length = 0
         self._gives_hidden = False
+        try:
+            check_splits(file, placement.device, layers, log)
+        except OmniError:
+            self.close()
+            raise
 
     def tokenize(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
@@ -91,10 +91,10 @@ class LlamaDecoder:
             self._decode(rows[-1:], True, True)
 
     def logits(self) -> Floats:
-        return np.array(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, -1), (self._tokens,)))
+        return self._read(llama_cpp.llama_get_logits_ith(self._context, -1), self._tokens, "the logits")
 
     def hidden(self) -> Floats:
-        return np.array(np.ctypeslib.as_array(llama_cpp.llama_get_embeddings_ith(self._context, -1), (self._width,)))
+        return self._read(llama_cpp.llama_get_embeddings_ith(self._context, -1), self._width, "the hidden state")
 
     def forget(self, first: int, count: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, 0, first, first + count):
@@ -112,6 +112,10 @@ class LlamaDecoder:
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
 
+    def _read(self, pointer: Any, count: int, what: str) -> Floats:
+        values = np.array(np.ctypeslib.as_array(pointer, (count,)))
+        return finite(values, what, self._nan_cause) if self._nan_cause else values
+
     def _decode(self, rows: Floats, output: bool, hidden: bool) -> None:
         count = len(rows)
         if hidden != self._gives_hidden:
@@ -123,21 +127,7 @@ class LlamaDecoder:
         self._outputs[:count] = 0
         self._outputs[count - 1] = output
         if status := llama_cpp.llama_decode(self._context, self._batch):
-            raise OmniError(f"llama.cpp could not decode at position {self._length} (status {status}): {_reason()}")
-        llama_cpp.llama_synchronize(self._context)  # so that a stage's time covers the device's work
+            reason = llama_log.reason()
+            raise OmniError(f"llama.cpp could not decode at position {self._length} (status {status}): {reason}")
+        llama_cpp.llama_synchronize(self._context)  # so that a stage's time covers its own stream's work
         self._length += count
-
-
-def _load_model(file: GgufFile, placement: Placement, layers: int) -> llama_cpp.llama_model_p:
-    kind, _, index = placement.device.partition(":")
-    params = llama_cpp.llama_model_default_params()
-    params.n_gpu_layers = 0
-    if kind != "cpu":
-        if not llama_cpp.llama_supports_gpu_offload():
-            raise OmniError(f"device {placement.device}: llama-cpp-python was built without it; see docs/install.md")
-        params.n_gpu_layers = _ALL_LAYERS if layers < 0 else layers
-        params.split_mode, params.main_gpu = llama_cpp.LLAMA_SPLIT_MODE_NONE, int(index)
-    model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(bytes(file.path), params)
-    if not model:
-        raise file.error(f"llama.cpp cannot load it: {_reason()}")
-    return model
