@@ -13,15 +13,19 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 import wave
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-FRAMES = 8
+from omni_pipeline.minicpm.bundle import Bundle
+
+FRAMES = 7
 MEASURED = (5, 6)  # the turn's middle frames: whole seconds of speech, with no start or flush
 STAGES = ("Encode", "Prefill", "Decode", "TTS", "Token2Wav")
 
@@ -38,8 +42,9 @@ def write_input(folder: Path, pictures: bool) -> None:
 
 
 def measure(command: list[str], environment: dict[str, str], folder: Path) -> dict[str, float]:
-    """One run's milliseconds for each second of speech, by stage; its first audio; its peak memory."""
+    """One run's milliseconds for each second of speech, by stage; its first audio, start-up and memory."""
     with tempfile.TemporaryDirectory(dir=folder) as output, tempfile.TemporaryFile() as log:
+        launched = time.time()
         process = subprocess.Popen(
             [*command, "-o", output], env=os.environ | environment, cwd=output, stdout=log, stderr=log
         )
@@ -47,7 +52,9 @@ def measure(command: list[str], environment: dict[str, str], folder: Path) -> di
         if status:
             log.seek(0)
             sys.exit(f"{command[0]} failed:\n{log.read()[-2000:].decode(errors='replace')}")
-        records = [json.loads(line) for line in Path(output, "stage_timing.jsonl").read_text().splitlines()]
+        timing = Path(output, "stage_timing.jsonl")
+        records = [json.loads(line) for line in timing.read_text().splitlines()]
+        last_record_ms = 1000 * (timing.stat().st_mtime - launched)
         report = json.loads(Path(output, "perf_report.json").read_bytes().decode(errors="replace"))
     times: defaultdict[str, list[float]] = defaultdict(list)
     for record in records:
@@ -65,12 +72,48 @@ def measure(command: list[str], environment: dict[str, str], folder: Path) -> di
     if not times["seconds"]:
         sys.exit(f"{command[0]} made no speech for frames {MEASURED}: use a seeded bundle, or a longer --interval")
     result = {stage: sum(times[stage]) / sum(times["seconds"]) for stage in STAGES}
-    first = next(frame for frame in report["frames"] if frame["is_speak"])
-    return result | {
+    frames, chunks = report["frames"], report["audio_chunks"]
+    first = next(frame for frame in frames if frame["is_speak"])
+    # The last record joins the report's clock to ours. The first frame is included, since it pays for a lazy start.
+    conversation_ms = max(frames[-1]["t_done_ms"], chunks[-1]["t_complete_ms"]) - frames[0]["t_done_ms"]
+    result |= {
         "Total": sum(result.values()),
-        "First audio": report["audio_chunks"][0]["t_complete_ms"] - first["t_push_ms"],
+        "First audio": chunks[0]["t_complete_ms"] - first["t_push_ms"],
+        "Start-up": last_record_ms - conversation_ms,
         "Peak MB": usage.ru_maxrss * 1024 / 1e6,
     }
+    if "spans" in report:
+        result["own"] = median(own_cost_ms(report["spans"], frame) for frame in MEASURED)
+        result["positions"] = frames[MEASURED[0]]["n_past_after"] - frames[MEASURED[0] - 1]["n_past_after"]
+    return result
+
+
+def own_cost_ms(spans: list[list[Any]], frame: int) -> float:
+    """The time between a frame's being due and its last work in which no stage was computing for it."""
+    reached = next(start for stage, _, number, start, *_ in spans if (stage, number) == ("input", frame))
+    idle = 0.0
+    for start, end in sorted(span[3:5] for span in spans if span[1:3] == ["compute", frame]):
+        idle, reached = idle + max(start - reached, 0), max(reached, end)
+    return idle
+
+
+def print_table(runs: dict[str, list[dict[str, float]]], args: argparse.Namespace) -> None:
+    from limits import least_ms, measure_machine  # torch would count toward the memory of a process that we start
+
+    ours, machine = runs["ours"], measure_machine(int(args.threads))
+    unit = 1 + 10 + 66 * args.pictures + 2  # its opening token, sound, picture and closing tokens
+    limits = least_ms(Bundle(args.model), machine, args.pictures, ours[0]["positions"] - unit)
+    ratio_title = "   peer / ours (range)" * ("peer" in runs)
+    print(f"{'':12}{''.join(f'{engine:>8}' for engine in runs)}{ratio_title}   our share of the limit")
+    for row in (*STAGES, "Total", "First audio", "Start-up", "Peak MB"):
+        line = f"{row:12}" + "".join(f"{median(run[row] for run in each):8.0f}" for each in runs.values())
+        if ratios := [peer[row] / mine[row] for mine, peer in zip(ours, runs.get("peer", []), strict=False)]:
+            line += f"   {median(ratios):5.2f} ({min(ratios):.2f}-{max(ratios):.2f})  "
+        if row in limits:
+            line += f"   {limits[row][0] / median(run[row] for run in ours):.0%} of {limits[row][1]}"
+        print(line)
+    print(f"the orchestrator's own cost: {median(run['own'] for run in ours):.1f} ms a frame")
+    print(f"this machine: {machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.1f} GB/s")
 
 
 def main() -> None:
@@ -100,13 +143,8 @@ def main() -> None:
             for engine, (command, environment) in engines.items():
                 print(f"round {number + 1}: {engine}", file=sys.stderr)
                 runs[engine].append(measure(command, environment, folder))
-
-    print(f"{'':12}" + "".join(f"{engine:>8}" for engine in runs) + "   peer / ours (range)" * bool(args.peer))
-    for row in runs["ours"][0]:
-        line = f"{row:12}" + "".join(f"{median(run[row] for run in each):8.0f}" for each in runs.values())
-        if ratios := [peer[row] / mine[row] for mine, peer in zip(runs["ours"], runs.get("peer", []), strict=False)]:
-            line += f"   {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(line)
+                print({name: round(value) for name, value in runs[engine][-1].items()}, file=sys.stderr)
+    print_table(runs, args)
 
 
 if __name__ == "__main__":
