@@ -18,6 +18,7 @@ from omni_pipeline.commands import exit_now
 from omni_pipeline.commands.options import add_settings, read_settings, whole_number
 from omni_pipeline.commands.view import View, notice, print_engine, progress
 from omni_pipeline.conversation import Conversation
+from omni_pipeline.devices.peaks import watch_devices
 from omni_pipeline.engine import Engine, open_engine
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame
@@ -104,6 +105,8 @@ def _converse(engine: Engine, source: Source, args: argparse.Namespace) -> list[
         view = View(engine.describe(), recorder.ledger, conversation.queue_fill, engine.settings.t2w_profile)
         try:
             with ExitStack() as stack:
+                devices = (stage["device"] for stage in engine.describe()["stages"].values())
+                outcome["device_peaks"] = stack.enter_context(watch_devices(devices))
                 outcome |= _feed(engine, conversation, source, args, stack)
                 stack.enter_context(view.showing())
                 for event in conversation.events():
