@@ -105,6 +105,7 @@ def first_windows(settings, case):
     flow, window = open_backend(settings).flow(bundle, CPU), (case["tokens_0"].tolist(), case["noise_0"], False)
     mels = [flow.run(*window)]
     for restart in (flow.reset, lambda: flow.use(bundle["prompt_cache"])):
+        flow.run(case["tokens_4"].tolist(), case["noise_4"], True)
         restart()
         mels.append(flow.run(*window))
     return mels
@@ -112,8 +113,9 @@ def first_windows(settings, case):
 
 def test_the_flows_first_window_is_the_makers_from_our_noise_and_after_a_restart(settings, shared):
     case, want = (dict(np.load(shared / f"conformance/cases/flow.{side}.npz")) for side in ("in", "out"))
-    for mel in in_child(first_windows, settings, case):
-        assert error(mel, want["mel_0"]) < 0.002
+    first, *restarted = in_child(first_windows, settings, case)
+    assert error(first, want["mel_0"]) < 0.002
+    assert all(np.array_equal(mel, first) for mel in restarted)
 
 
 def both_vocoders(settings, case):

@@ -5,9 +5,14 @@
 #include "ggml-cpu.h"
 #include "token2wav/token2wav-impl.h"
 
+#include <algorithm>
+#include <array>
+
 namespace {
 
 using Bytes = std::vector<uint8_t>;
+
+constexpr float EPSILON = 1e-12f;
 
 // Token2Wav's name for a device: CANN1 and CUDA1 are both gpu:1.
 std::string short_name(const op_module & module) {
@@ -24,28 +29,37 @@ struct Flow : op_module {
     omni::flow::flowGGUFModelRunner runner;
     omni::flow::flowStreamCacheHost prompt;
     std::vector<float> speaker;
-    std::vector<std::pair<ggml_tensor *, const Bytes *>> caches;  // each with what it holds at the start of a turn
-    ggml_tensor * noise[2] = {};                                  // of the ordinary graph, and of the final one
+    std::vector<ggml_tensor *> caches, epsilons;
+    ggml_tensor * noise[2] = {};  // of the ordinary graph, and of the final one
 
-    // The runner draws its noise from one generator for the whole process, so speech would depend on all earlier
-    // speech. It finds the tensors by name: once renamed, they are ours to fill.
+    // What each cache holds at the start of a turn.
+    std::array<const Bytes *, 4> prompt_caches() const {
+        return {&prompt.conformer_cnn_cache, &prompt.conformer_att_cache, &prompt.estimator_cnn_cache,
+                &prompt.estimator_att_cache};
+    }
+
+    // Two inputs would make speech depend on all earlier speech, so we fill them ourselves. The runner draws its noise
+    // from one generator for the whole process, and never writes the epsilon of the speaker vector's norm.
     void take_over_inputs() {
         // The session is private and opaque. build.py checks that it starts with its context.
         ggml_context * context = *reinterpret_cast<ggml_context **>(runner.sess_.get());
         for (int final : {0, 1}) {
             noise[final] = ggml_get_tensor(context, final ? "fm_cfm_noise_chunk1" : "fm_cfm_noise_chunk0");
             require(noise[final] != nullptr, "another revision: the flow's graphs have no noise input");
-            ggml_set_name(noise[final], "noise");
+            ggml_set_name(noise[final], "noise");  // the runner finds it by name
         }
-        // The caches are the first outputs that it makes.
-        ggml_tensor * tensor = ggml_get_first_tensor(context);
-        for (const Bytes * bytes : {&prompt.conformer_cnn_cache, &prompt.conformer_att_cache,
-                                    &prompt.estimator_cnn_cache, &prompt.estimator_att_cache}) {
-            while (tensor && !(tensor->flags & GGML_TENSOR_FLAG_OUTPUT)) tensor = ggml_get_next_tensor(context, tensor);
-            require(tensor && ggml_nbytes(tensor) == bytes->size(), "another revision: the flow has other caches");
-            caches.emplace_back(tensor, bytes);
-            tensor = ggml_get_next_tensor(context, tensor);
+        std::vector<ggml_tensor *> found;
+        epsilons.clear();
+        for (auto * tensor = ggml_get_first_tensor(context); tensor; tensor = ggml_get_next_tensor(context, tensor)) {
+            if (tensor->op != GGML_OP_NONE || !tensor->data) continue;
+            if (tensor->flags & GGML_TENSOR_FLAG_OUTPUT) found.push_back(tensor);
+            if (ggml_nelements(tensor) == 1) epsilons.push_back(tensor);
         }
+        const auto due = prompt_caches();
+        const auto fits = [](ggml_tensor * cache, const Bytes * bytes) { return ggml_nbytes(cache) == bytes->size(); };
+        require(std::equal(found.begin(), found.end(), due.begin(), due.end(), fits) && epsilons.size() <= 2,
+                "another revision: the flow's graphs have other inputs");
+        caches = found;
     }
 };
 
@@ -85,10 +99,11 @@ op_error op_flow_voice(op_module * module, int steps, op_floats speaker, op_floa
 
 op_error op_flow_run(op_module * module, op_ints codes, op_floats noise, int final, op_floats mel) {
     return use<Flow>(module, [&](Flow & self) {
-        require(self.caches.size() == 4, "the flow has no voice");
+        require(!self.caches.empty(), "the flow has no voice");
         ggml_tensor * start = self.noise[final != 0];
         require(ggml_nelements(start) == elements(noise), "the noise has an unexpected size");
         ggml_backend_tensor_set(start, noise.data, 0, ggml_nbytes(start));
+        for (ggml_tensor * tensor : self.epsilons) ggml_backend_tensor_set(tensor, &EPSILON, 0, sizeof EPSILON);
         std::vector<float> result;
         omni::flow::flowStreamCacheHost unused;
         require(self.runner.inference_chunk(codes.data, 1, elements(codes), self.speaker.data(), self.speaker.size(),
@@ -100,7 +115,10 @@ op_error op_flow_run(op_module * module, op_ints codes, op_floats noise, int fin
 
 op_error op_flow_reset(op_module * module) {
     return use<Flow>(module, [](Flow & self) {
-        for (auto [tensor, bytes] : self.caches) ggml_backend_tensor_set(tensor, bytes->data(), 0, bytes->size());
+        for (size_t index = 0; index < self.caches.size(); index++) {
+            const Bytes & bytes = *self.prompt_caches()[index];
+            ggml_backend_tensor_set(self.caches[index], bytes.data(), 0, bytes.size());
+        }
     });
 }
 
