@@ -20,6 +20,7 @@ struct op_module {
     size_t reads = 0;
 };
 
+static op_log log_sink;
 static std::mutex mutex;
 static std::string journal;
 static std::vector<int> script = {0};
@@ -49,7 +50,7 @@ int double_gate(int state) { return state < 0 ? gate.load() : gate = state; }
 
 op_error op_start(op_log log, const char ** facts) {
     if (getenv("DOUBLE_ABORTS")) { fputs("no driver\n", stderr); abort(); }
-    if (log) log("the double starts\n");
+    (log_sink = log)("the double starts\n");
     *facts = getenv("DOUBLE_IS_OLD") ? "0.9.4\nCPU\tA processor" : "0.13.1\nCANN0\tA card\nCPU\tA processor";
     return nullptr;
 }
@@ -86,6 +87,7 @@ op_error op_audio_reset(op_module * m) {
 
 op_error op_decoder_open(op_module ** m, const char * device, int threads, const char *, int context, int batch,
                          int cache, int layers, int flash) {
+    if (getenv("DOUBLE_LOG")) log_sink(getenv("DOUBLE_LOG"));
     char more[96];
     snprintf(more, sizeof more, " context %d batch %d cache %d layers %d flash %d", context, batch, cache, layers, flash);
     return open(m, "decoder", device, threads, more);

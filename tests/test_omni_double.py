@@ -110,11 +110,26 @@ def test_our_token2wav_mixes_in_by_stage(settings, double):
 
 
 def test_a_device_goes_by_ggmls_name_and_a_missing_one_is_refused(backend, bundle, double):
-    backend.vision(bundle, Placement("npu:0")).close()
+    backend.vision(bundle, Placement("npu:3")).close()  # the only one that the process sees
     assert double.journal() == ["vision open CANN0 x1", "vision close"]
-    for device, name in (("npu:1", "CANN1"), ("cuda:0", "CUDA0")):
-        with pytest.raises(OmniError, match=f"device {device}: .* has no {name}, only CANN0, CPU"):
-            backend.llm(bundle, Placement(device))
+    with pytest.raises(OmniError, match=r"device cuda:1: .* has no CUDA1, only CANN0, CPU"):
+        backend.llm(bundle, Placement("cuda:1"))
+
+
+def test_a_decoder_on_a_device_is_checked_as_the_builtin_one_is(settings, backend, bundle, monkeypatch):
+    npu, arrived = Placement("npu:0"), "CANN0 model buffer size = 99.00 MiB"
+    with pytest.raises(OmniError, match="aborts on a quantised cache"):
+        open_backend(settings.changed({"kv_cache": "q8_0"})).llm(bundle, npu)
+    with pytest.raises(OmniError, match=r"only 0\.0 of .* reached npu:0"):
+        backend.llm(bundle, npu)
+    monkeypatch.setenv("DOUBLE_LOG", f"{arrived} graph splits = 15")
+    with pytest.raises(OmniError, match="15 splits"):
+        backend.llm(bundle, npu)
+    monkeypatch.setenv("DOUBLE_LOG", arrived)
+    llm = backend.llm(bundle, npu)
+    llm.feed(llm.embed([0]) * np.nan)
+    with pytest.raises(OmniError, match=r"NaN.*micro_batch=16"):
+        llm.hidden()
 
 
 def test_pixels_cross_interleaved(backend, bundle):

@@ -9,9 +9,12 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from omni_pipeline.backends.omni.library import Library, Module
+from omni_pipeline.devices.ggml import check_arrived, check_loadable, check_splits, nan_cause
+from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.sampling import finite
 from omni_pipeline.settings import Settings
 
 
@@ -20,10 +23,17 @@ class OmniDecoder(Module):
         self._file = file
         self._tokens, self._width = file.expect("token_embd.weight", -1, -1)
         self.capacity = settings.context or int(file.key(f"{file.key('general.architecture')}.context_length"))
+        device, layers, flash_attention = placement.device, settings.gpu_layers, settings.flash_attention
+        self._nan_cause = nan_cause(device, flash_attention)
+        check_loadable(file, device, layers, flash_attention, settings.kv_cache)
         cache = self.capacity, settings.micro_batch, GGMLQuantizationType[settings.kv_cache.upper()]
-        super().__init__(
-            library, "decoder", placement, file.path, *cache, settings.gpu_layers, settings.flash_attention
-        )
+        super().__init__(library, "decoder", placement, file.path, *cache, layers, flash_attention)
+        try:
+            check_arrived(file, device, layers, self._load_log)
+            check_splits(file, device, layers, self._load_log)
+        except OmniError:
+            self.close()
+            raise
 
     def tokenize(self, text: str) -> list[int]:
         data, count = text.encode(errors="replace"), c_int()
@@ -53,4 +63,4 @@ class OmniDecoder(Module):
     def _read(self, name: str, size: int) -> Floats:
         values = np.empty(size, np.float32)
         self._call(name, values)
-        return values
+        return finite(values, f"the decoder's {name}", self._nan_cause) if self._nan_cause else values

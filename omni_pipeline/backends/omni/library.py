@@ -14,13 +14,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from omni_pipeline.ascend.process import SOURCE_CANN
 from omni_pipeline.backends.omni.build import GGML_VERSION, REVISION, Build
 from omni_pipeline.backends.omni.one_ggml import claim_ggml
+from omni_pipeline.devices.ggml import ggml_name
 from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.text import one_line
-
-_DEVICE_NAMES = {"cpu": "CPU", "npu": "CANN", "cuda": "CUDA"}
 
 _log = logging.getLogger(__name__)
 _loading = threading.local()
@@ -83,7 +83,7 @@ class Library:
                 ctypes.CDLL("libascendcl.so", os.RTLD_GLOBAL)  # libomni calls it without linking it
             native = ctypes.CDLL(str(shim))
         except OSError as error:
-            advice = "; source CANN's set_env.sh first" if build.device_kind == "npu" else ""
+            advice = f"; {SOURCE_CANN}" if build.device_kind == "npu" else ""
             raise OmniError(f"cannot load the build in {build.libraries}: {error}{advice}") from None
         self._functions = {name: getattr(native, f"op_{name}") for name in SIGNATURES}
         for name, function in self._functions.items():
@@ -101,8 +101,7 @@ class Library:
             raise OmniError(f"llama.cpp-omni: {one_line(cause.decode(errors='replace'))}")
 
     def device(self, placement: Placement) -> bytes:
-        kind, _, index = placement.device.partition(":")
-        if (name := _DEVICE_NAMES[kind] + index) not in self.devices:
+        if (name := ggml_name(placement.device).upper()) not in self.devices:
             found = ", ".join(self.devices)
             raise OmniError(
                 f"device {placement.device}: the build in {self._build.libraries} has no {name}, only {found}"
