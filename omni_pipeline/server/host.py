@@ -130,7 +130,6 @@ class Host:
         if self.session:
             self.session.close("idle_timeout")
         self._session = Session(self, idle_s)
-        self.metrics.conversations.inc()
         return self._session
 
     async def begin(self, session: Session, options: Options, chat: bool) -> Live:
@@ -144,6 +143,7 @@ class Host:
                 self._failed(error)
                 raise
             if not session.closed.is_set():
+                self.metrics.conversations.inc()
                 return live
             live.close()
         raise RequestError(409, f"the session was closed ({session.reason})")
