@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from pathlib import Path
 
 from omni_pipeline.ascend.process import SOURCE_CANN
@@ -49,9 +50,11 @@ def torch_for(torch_npu: str) -> str:
     return ".".join(re.findall(r"[0-9]+", torch_npu)[:3])
 
 
-def torch_npu_to_install() -> str:
-    """For scripts/setup.sh."""
-    version = toolkit_version(toolkit_home())
-    if releases := torch_npu_releases(version or ""):
-        return releases[0]
-    raise OmniError(f"no torch-npu is known for CANN {version or 'of unknown version'}: name one with TORCH_NPU=")
+if __name__ == "__main__":  # scripts/setup.sh asks which torch-npu to install
+    try:
+        cann = toolkit_version(toolkit_home()) or "of unknown version"
+    except OmniError as error:
+        sys.exit(f"error: {error}")
+    if not torch_npu_releases(cann):
+        sys.exit(f"error: no torch-npu is known for CANN {cann}: name one with TORCH_NPU=")
+    print(torch_npu_releases(cann)[0])
