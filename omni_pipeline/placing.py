@@ -45,7 +45,10 @@ def place(settings: Settings, stages: Iterable[str], sysfs: Path = SYSFS) -> dic
 
 
 def device_asked(settings: Settings, stage: str) -> str:
-    return settings.stage(stage).device or ("cpu" if stage == "vocoder" else settings.device)
+    own = settings.stage(stage).device
+    if own in ("gpu", "gpu:0", "npu") and settings.device.startswith("npu"):
+        return settings.device  # the process sees that NPU alone, and llama.cpp-omni's scripts call it gpu:0
+    return own or ("cpu" if stage == "vocoder" else settings.device)
 
 
 def built_for(settings: Settings, stage: str) -> str | None:
