@@ -32,7 +32,7 @@ class Conversation(Session):
 
     def push(self, frame: Frame) -> None:
         """Add input of any length. Waits while the first queues are full; nothing is ever dropped."""
-        if frame.pictures and not self._recipe.sees:
+        if frame.pictures and "pictures" not in self._recipe.abilities:
             raise OmniError(f"this {self._recipe.name} engine has no vision, so it cannot take pictures")
         if frame.text:
             self._require("typing")
@@ -63,7 +63,7 @@ class Conversation(Session):
         def feed() -> None:
             try:
                 for frame in frames:
-                    self.push(frame if self._recipe.sees else replace(frame, pictures=()))
+                    self.push(frame if "pictures" in self._recipe.abilities else replace(frame, pictures=()))
                 self.end(finish_reply)
             except OmniError as error:
                 self._run.stop(error)

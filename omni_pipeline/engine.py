@@ -10,8 +10,10 @@ from typing import Any, Self
 
 from threadpoolctl import ThreadpoolController
 
+from omni_pipeline.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.backends import open_backend
 from omni_pipeline.chat.session import Chat
+from omni_pipeline.chat.text_model import text_recipe
 from omni_pipeline.conversation import Conversation
 from omni_pipeline.errors import OmniError
 from omni_pipeline.inputs import Opening
@@ -25,6 +27,7 @@ from omni_pipeline.runtime.pipeline import Pipeline
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.timeline import Span, Timeline
 from omni_pipeline.settings import Settings
+from omni_pipeline.voices.store import VoiceStore
 
 _SWITCH_INTERVAL_S = 1e-4
 
@@ -39,7 +42,12 @@ class Engine:
         self._pipeline = Pipeline(recipe.nodes, settings.event_queue)
         share_process()
         began = time.perf_counter()
-        self._pipeline.open(progress)
+        try:
+            with refuse_cpu_fallback():
+                self._pipeline.open(progress)
+        except OmniError:
+            self.close()
+            raise
         self._load_s = time.perf_counter() - began
 
     def describe(self) -> dict[str, Any]:
@@ -54,9 +62,10 @@ class Engine:
             }
             for node in recipe.nodes
         }
+        reason = recipe.nodes[0].placement.reason
         return {
             "engine": recipe.name,
-            "facts": dict(recipe.facts),
+            "facts": dict(recipe.facts) | ({"placement": reason} if reason else {}),
             "stages": stages,
             "frame_samples": recipe.frame_samples,
             "output_rate": recipe.output_rate,
@@ -72,8 +81,6 @@ class Engine:
 
     def chat(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Chat:
         """Reset the stages for a turn-based chat."""
-        if self._recipe.prepare is None:
-            raise OmniError(f"the {self._recipe.name} engine cannot chat")
         opening = self._opening(options or Options(), duplex=False)
         return Chat(self._run(opening), self._recipe, opening, observer)
 
@@ -91,25 +98,31 @@ class Engine:
         opening = Opening(settings, duplex, options.raw_prompt, options.reference, options.voice)
         if settings.speech and "speech" not in self.abilities:
             notice = "there is no speech, since the engine was opened without it"
-            opening = replace(opening, settings=settings.changed({"speech": False}), notices=(notice,))
-        return self._recipe.prepare(opening) if self._recipe.prepare else opening
+            opening = replace(opening, settings=settings.changed({"speech": False})).noting(notice)
+        return self._recipe.prepare(opening)
 
     def _run(self, opening: Opening) -> Run:
         run = self._pipeline.start(Timeline())
-        if self._recipe.prepare:
-            run.push(opening, frame=0)
-            run.barrier(self._recipe.nodes[-1].name)
+        run.push(opening, frame=0)
+        run.barrier(self._recipe.nodes[-1].name)
         return run
 
 
 def open_engine(settings: Settings | None = None, progress: Callable[[str], None] = lambda _: None) -> Engine:
-    """Load and warm up MiniCPM-o, or `lite` if the settings name no model. `progress` is told of each step."""
+    """Load and warm up MiniCPM-o, a text-only GGUF, or `lite` if no model is named. `progress` hears of each step."""
     settings = settings or Settings()
     if settings.model is None:
         settings = lite_settings(settings)
         return Engine(lite_recipe(settings), settings, progress)
-    voice = read_voice(settings.ref_audio) if settings.ref_audio else None
-    return Engine(minicpm_recipe(Bundle(settings.model), open_backend(settings), settings, voice), settings, progress)
+    bundle = Bundle(settings.model, settings.voice)
+    if bundle.text_only:
+        settings = settings.changed({"vision": False, "speech": False})
+        return Engine(text_recipe(bundle.llm, settings), settings, progress)
+    reference = read_voice(settings.ref_audio) if settings.ref_audio else None
+    voices = VoiceStore(bundle, settings)
+    return Engine(
+        minicpm_recipe(bundle, open_backend(settings), settings, reference, voices.resolve), settings, progress
+    )
 
 
 def share_process() -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omni_pipeline.events import Floats, Frame, Picture
@@ -20,6 +20,17 @@ class Opening:
     reference: Floats | None = None  # samples on its way to the APM, and embeddings from there on
     voice: Floats | Path | None = None  # the stages get a prompt cache, never a clip
     notices: tuple[str, ...] = ()
+
+    def noting(self, notice: str) -> Opening:
+        return replace(self, notices=(*self.notices, notice))
+
+    def without_voices(self, engine: str, unused: Sequence[str] = ()) -> Opening:
+        """For an engine that takes neither kind of voice, nor the `unused` settings."""
+        voices = [
+            name for name, given in (("a reference", self.reference), ("a voice", self.voice)) if given is not None
+        ]
+        plain = replace(self, reference=None, voice=None)
+        return plain.noting(f"{engine} has no use for {', '.join([*voices, *unused])}") if voices or unused else plain
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from omni_pipeline.errors import ContextError
+from omni_pipeline.errors import ContextError, OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.interfaces import LanguageModel
 
@@ -52,8 +52,11 @@ class PrefixCache:
         del self._chunks[same:]
         self.reused = sum(map(len, self._chunks))
         if self._length > self.reused:
-            self.forget(self.reused, self._length - self.reused)
-        for index in range(same, len(chunks)):
+            try:
+                self.forget(self.reused, self._length - self.reused)
+            except OmniError:  # a recurrent model's state cannot be wound back
+                self.clear()
+        for index in range(len(self._chunks), len(chunks)):
             self.feed(self._embed(chunks[index]), logits=logits and index == len(chunks) - 1)
             self._chunks.append(keys[index])
             yield

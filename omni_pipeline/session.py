@@ -72,7 +72,8 @@ class Session:
         """Return the test of whether this input has been interrupted."""
         with self._lock:
             self._inputs = number = self._inputs + 1
-        self._run.timeline.record("input", "wait", number, due_ms)
+        timeline = self._run.timeline
+        timeline.record("input", "wait", number, min(due_ms, timeline.now()))  # a close cuts the wait for it short
 
         def cut() -> bool:
             with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +13,7 @@ from omni_pipeline.minicpm.vocabulary import Vocabulary
 from omni_pipeline.prefix import Piece, Position, positions
 
 THINK, END_THINK = "<think>", "</think>"
+_MARKUP = re.compile(r"<\|im_start\|>\w*|<\|\w+\|>")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Entry:
 
     def joined(self, separator: str = "\n") -> list[Piece]:
         return [piece for item in self.items for piece in (separator, *item)][1:]
+
+
+def text_entries(request: Request) -> list[Entry]:
+    """The messages of a request that holds only text."""
+    return [Entry(role, [[part] for part in parts if isinstance(part, str)]) for role, parts in request.messages]
 
 
 class Layout(Protocol):
@@ -48,11 +55,20 @@ class Layout(Protocol):
         """The answer as the history keeps it."""
 
 
+def plain_instruction(opening: Opening, default: str = "") -> str:
+    """The system prompt for a model that has no place for a voice, and may not know a raw prompt's special tokens."""
+    chosen = opening.settings.system_prompt
+    parts = [default if chosen is None else chosen, opening.settings.assistant_prompt]
+    if opening.raw_prompt:
+        parts = [_MARKUP.sub("", part).strip() for part in opening.raw_prompt]
+    return " ".join(parts).strip()
+
+
 class ChatMl:
     """`<|im_start|>`, the role, a newline, the content, `<|im_end|>`, and a newline."""
 
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, opening: Opening, instruction: str = "") -> None:
-        self._model, self._ids, self._opening, self._instruction = model, vocabulary, opening, instruction
+    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, instruction: str = "") -> None:
+        self._model, self._ids, self._instruction = model, vocabulary, instruction
         self._start, self._end = vocabulary["<|im_start|>"], vocabulary["<|im_end|>"]
         self.stops = frozenset({self._end, vocabulary["<|endoftext|>"]})
         self.piece = vocabulary.piece

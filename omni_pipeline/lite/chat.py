@@ -1,4 +1,4 @@
-"""The text conversation, and the LLM's cache of it."""
+"""A duplex conversation as text, and the LLM's cache of it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from omni_pipeline.errors import OmniError
+from omni_pipeline.errors import ContextError
 from omni_pipeline.lite.playback import Reply
 from omni_pipeline.minicpm.interfaces import LanguageModel
 from omni_pipeline.minicpm.vocabulary import Vocabulary
@@ -30,16 +30,15 @@ class _Exchange:
 class Chat:
     """The cache is brought in line with the history before each answer, so unheard words leave it."""
 
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, settings: Settings) -> None:
-        self._model, self._vocabulary, self._settings = model, vocabulary, settings
+    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, instruction: str) -> None:
+        self._model, self._vocabulary = model, vocabulary
         self._start, self._end = vocabulary["<|im_start|>"], vocabulary["<|im_end|>"]
-        instruction = SYSTEM_PROMPT if settings.system_prompt is None else settings.system_prompt
-        self._system = self._message("system", f"{instruction} {settings.assistant_prompt}".strip())
+        self._system = self._message("system", instruction)
         self._cue = [self._start, *model.tokenize("assistant\n")]
         self._room = model.capacity - len(self._system) - len(self._cue) - _MOST_TOKENS
         if self._room < _LEAST_QUESTION:
             needed = model.capacity - self._room + _LEAST_QUESTION
-            raise OmniError(f"a context of {model.capacity} positions is too small: this needs {needed}; raise -c")
+            raise ContextError(f"a context of {model.capacity} positions is too small: this needs {needed}; raise -c")
         self._history: list[_Exchange] = []
         self._cached: list[int] = []
         model.reset()
@@ -68,9 +67,9 @@ class Chat:
         self._forget(same, len(self._cached) - same)
         self._feed(wanted[same:])
 
-    def answer(self, reply: Reply) -> Iterator[str]:
+    def answer(self, reply: Reply, settings: Settings) -> Iterator[str]:
         """The answer's text, a token at a time, until it ends or the reply is cut off."""
-        rules, rng = self._settings.sampling, random_stream(self._settings.seed, "llm", reply.turn)
+        rules, rng = settings.sampling, random_stream(settings.seed, "llm", reply.turn)
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         tokens: list[int] = []
         text = ""

@@ -21,10 +21,12 @@ _log = logging.getLogger(__name__)
 
 
 def loadable_llm(models: Models) -> GgufFile:
-    return GgufFile(derived(models["llm"], "llm.gguf", _FORMAT_VERSION, partial(_write, models)), models["llm"])
+    return GgufFile(derived(models["llm"], "llm.gguf", _FORMAT_VERSION, partial(write_llm, models)), models["llm"])
 
 
-def _write(models: Models, path: Path) -> None:
+def write_llm(
+    models: Models, path: Path, kind: gguf.GGMLQuantizationType = _QUANTISATION, template: str | None = None
+) -> None:
     _log.info("converting the language model; this happens once")
     config, tokenizer = read_json(models["llm_config"]), read_json(models["llm_tokens"])
     writer = gguf.GGUFWriter(path, "llama")
@@ -49,6 +51,8 @@ def _write(models: Models, path: Path) -> None:
     )
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
+    if template:
+        writer.add_chat_template(template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     with reading(models["llm"]), safe_open(models["llm"], "pt") as file:
@@ -59,5 +63,5 @@ def _write(models: Models, path: Path) -> None:
             if values.ndim == 1:
                 writer.add_tensor(name, values)
             else:
-                writer.add_tensor(name, gguf.quantize(values, _QUANTISATION), raw_dtype=_QUANTISATION)
+                writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
     write_gguf(writer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections import deque
+from collections.abc import Callable
 
 OUTPUT_RATE = 24_000
 
@@ -15,15 +16,22 @@ class Reply:
     The stages that make the speech add to it, and the stage that listens plays it or cuts it off.
     """
 
-    def __init__(self, turn: int) -> None:
+    def __init__(self, turn: int, interrupted: Callable[[], bool] = lambda: False) -> None:
         self.turn = turn
         self.heard = ""
         self.played = 0  # samples
-        self.cut_off = False
+        self._interrupted, self._talked_over = interrupted, False
         self._words: deque[tuple[int, str]] = deque()  # not heard yet, each with the sample at which it ends
         self._planned = self._made = 0
         self._whole = False
         self._lock = threading.Lock()
+
+    @property
+    def cut_off(self) -> bool:
+        return self._talked_over or self._interrupted()
+
+    def cut(self) -> None:
+        self._talked_over = True
 
     @property
     def over(self) -> bool:

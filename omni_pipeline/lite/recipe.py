@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from omni_pipeline.config import flatten
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
-from omni_pipeline.lite import stages
+from omni_pipeline.inputs import Opening
+from omni_pipeline.lite import speech_stages, stages
 from omni_pipeline.lite.models import DESCRIPTION, find_models
 from omni_pipeline.lite.playback import OUTPUT_RATE
+from omni_pipeline.options import with_chat_defaults
 from omni_pipeline.recipe import Link, Recipe, wire
 from omni_pipeline.settings import Settings
 
@@ -62,17 +66,24 @@ def lite_recipe(settings: Settings) -> Recipe:
         "llm": Link(stages.ChatStage(*parts), ("apm",)),
     }
     if settings.speech:
-        links["tts"] = Link(stages.PhonemeStage(*parts), ("llm",), perishable=True)
-        links["flow"] = Link(stages.FlowStage(*parts), ("tts",), perishable=True)
-        links["vocoder"] = Link(stages.VocoderStage(*parts), ("flow",), perishable=True)
+        links["tts"] = Link(speech_stages.PhonemeStage(*parts), ("llm",), perishable=True)
+        links["flow"] = Link(speech_stages.FlowStage(*parts), ("tts",), perishable=True)
+        links["vocoder"] = Link(speech_stages.VocoderStage(*parts), ("flow",), perishable=True)
     return Recipe(
         name="lite",
         nodes=wire(links, settings),
         frame_samples=INPUT_RATE // 10,
         output_rate=OUTPUT_RATE,
-        sees=False,
+        abilities=frozenset({"duplex", "sound", *["speech"] * settings.speech}),
+        prepare=partial(_prepare, settings),
         decider="vad",
         reply_open=vad.reply_open,
         input_is_clock=True,
         facts={"model": DESCRIPTION, "limits": "blind, English only"},
     )
+
+
+def _prepare(settings: Settings, opening: Opening) -> Opening:
+    known = ignored_settings(settings if opening.duplex else with_chat_defaults(settings))
+    unused = [name for name in ignored_settings(opening.settings) if name not in known]
+    return opening.without_voices("the lite engine", unused)

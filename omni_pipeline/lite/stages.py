@@ -1,61 +1,47 @@
-"""`lite`'s six stages, and the messages between them. Each imports its library after its thread is pinned."""
+"""`lite`'s stages from sound to text, and the messages between them. Each imports its library once it is pinned."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
-import soxr
 
-from omni_pipeline.events import INPUT_RATE, Decision, Floats, Frame, Heard, Speech
+from omni_pipeline.chat.history import History
+from omni_pipeline.chat.layout import ChatMl, plain_instruction, text_entries
+from omni_pipeline.events import INPUT_RATE, Decision, Floats, Frame, Heard, Text
 from omni_pipeline.framing import Framer
-from omni_pipeline.lite.chat import Chat
+from omni_pipeline.inputs import Clip, Opening, Part, Request, Step
+from omni_pipeline.lite.chat import SYSTEM_PROMPT, Chat
 from omni_pipeline.lite.llm_file import loadable_llm
-from omni_pipeline.lite.models import Models, read_json
 from omni_pipeline.lite.phrases import Phrases
 from omni_pipeline.lite.playback import OUTPUT_RATE, Reply
-from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, Utterances
+from omni_pipeline.lite.speech_stages import LiteStage, Phrase
+from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, Utterances, spoken_pieces
 from omni_pipeline.minicpm.vocabulary import Vocabulary
+from omni_pipeline.prefix import PrefixCache
+from omni_pipeline.recipe import llm_options
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.runtime.stage import Drain, Interrupted, Lap, Stage
-from omni_pipeline.sampling import finite, random_stream
+from omni_pipeline.runtime.stage import Drain, Interrupted, Lap
 from omni_pipeline.settings import Settings
-
-_PAUSE_SAMPLES = OUTPUT_RATE // 10  # after each phrase
-_MOST_PHONEMES = 1000  # in one phrase; only a run of digits or symbols comes near it
 
 
 @dataclass(frozen=True)
 class Utterance:
     samples: Floats
     reply: Reply | None  # None: the user's turn goes on
+    settings: Settings
 
 
 @dataclass(frozen=True)
 class Question:
     text: str
     reply: Reply
+    settings: Settings
 
 
-@dataclass(frozen=True)
-class Phrase:
-    """Each stage from the LLM on fills in one more field."""
-
-    reply: Reply
-    index: int
-    final: bool
-    text: str
-    phonemes: str = ""
-    latent: Floats | None = None
-
-
-class _LiteStage(Stage):
-    def __init__(self, models: Models, settings: Settings) -> None:
-        self._models, self._settings = models, settings
-
-
-class VadStage(_LiteStage):
+class VadStage(LiteStage):
     """Hears every frame, so it also keeps the reply's clock and decides who has the floor."""
 
     def open(self, placement: Placement) -> None:
@@ -73,14 +59,42 @@ class VadStage(_LiteStage):
     def reply_open(self) -> bool:
         return self._utterances.talking or self._reply is not None
 
-    def process(self, frame: Frame) -> Iterator[object]:
+    def process(self, item: Opening | Step | Request) -> Iterator[object]:
+        if isinstance(item, Step):
+            yield from self._hear(item)
+        elif isinstance(item, Request):
+            yield replace(
+                item, messages=tuple((role, tuple(self._speech(role, parts))) for role, parts in item.messages)
+            )
+        else:
+            yield item
+
+    def interrupt(self) -> None:
+        if self._reply:
+            self._reply.cut()
+        self._reply = None
+
+    def finish(self) -> Iterator[object]:
+        yield from map(self._utterance, self._utterances.finish())
+
+    def _speech(self, role: str, parts: tuple[Part, ...]) -> Iterator[Part]:
+        """The parts, with each run of clips cut down to its speech. A system message's clip is a voice to copy."""
+        for _, group in groupby(parts, type):
+            run = list(group)
+            if not (sounds := [part.samples for part in run if isinstance(part, Clip)]):
+                yield from run
+            elif role != "system":
+                yield from map(Clip, spoken_pieces(self._detector, np.concatenate(sounds)))
+
+    def _hear(self, frame: Step) -> Iterator[object]:
+        self._frame = frame
         shown = self._reply
         words = shown.play(len(frame.sound) * OUTPUT_RATE // INPUT_RATE) if shown else ""
         if shown and shown.over:
             self._reply = None
         found = [each for step in self._steps.add(Frame(frame.sound)) for each in self._listen(step.sound)]
         if self._reply and (frame.force_listen or Began() in found):
-            self._reply.cut_off = True
+            self._reply.cut()
             yield Interrupted(turn=self._reply.turn, heard_samples=self._reply.played)
             self._reply = None
         utterances = [self._utterance(each) for each in found if isinstance(each, Said)]
@@ -88,26 +102,18 @@ class VadStage(_LiteStage):
         yield Decision(state="speak", text=words, turn=shown.turn) if shown else Decision(state="listen")
         yield from utterances
 
-    def interrupt(self) -> None:
-        if self._reply:
-            self._reply.cut_off = True
-        self._reply = None
-
-    def finish(self) -> Iterator[object]:
-        yield from map(self._utterance, self._utterances.finish())
-
     def _listen(self, step: Floats) -> Iterator[Began | Said]:
         return self._utterances.add(step, self._detector(step))
 
     def _utterance(self, said: Said) -> Utterance:
         if not said.ends_turn:
-            return Utterance(said.samples, None)
-        self._reply = Reply(self._turns)
+            return Utterance(said.samples, None, self._frame.settings)
+        self._reply = Reply(self._turns, self._frame.cut)
         self._turns += 1
-        return Utterance(said.samples, self._reply)
+        return Utterance(said.samples, self._reply, self._frame.settings)
 
 
-class WhisperStage(_LiteStage):
+class WhisperStage(LiteStage):
     def open(self, placement: Placement) -> None:
         from omni_pipeline.backends.builtin.layers import bind
         from omni_pipeline.lite.whisper import Transcriber
@@ -121,102 +127,110 @@ class WhisperStage(_LiteStage):
     def reset(self) -> None:
         self._text = ""
 
-    def process(self, utterance: Utterance) -> Iterator[object]:
+    def process(self, item: Opening | Utterance | Request) -> Iterator[object]:
+        if isinstance(item, Utterance):
+            yield from self._utterance(item)
+        elif isinstance(item, Request):
+            yield from self._request(item)
+        else:
+            yield item
+
+    def _request(self, request: Request) -> Iterator[Heard | Request]:
+        messages = []
+        for role, parts in request.messages:
+            texts = []
+            for part in parts:
+                if isinstance(part, str):
+                    texts.append(part)
+                elif isinstance(part, Clip) and not request.cut():
+                    texts.append(self._transcribe(part.samples).strip())
+                    yield Heard(text=texts[-1], turn=request.turn)
+            messages.append((role, tuple(texts)))
+        yield replace(request, messages=tuple(messages))
+
+    def _utterance(self, utterance: Utterance) -> Iterator[object]:
         self._text += " " + self._transcribe(utterance.samples)
         if utterance.reply is None:
             return
         text, self._text = self._text.strip(), ""
         if any(character.isalnum() for character in text):
             yield Heard(text=text, turn=utterance.reply.turn)
-            yield Question(text, utterance.reply)
+            yield Question(text, utterance.reply, utterance.settings)
         else:
             utterance.reply.made(0, final=True)
 
 
-class ChatStage(_LiteStage):
+class ChatStage(LiteStage):
     def open(self, placement: Placement) -> None:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
 
-        file, settings = loadable_llm(self._models), self._settings
+        file = loadable_llm(self._models)
         self._vocabulary = Vocabulary(file)
-        self._model = LlamaDecoder(file, placement, settings.context, settings.gpu_layers, settings.flash_attention)
+        self._model = LlamaDecoder(file, placement, *llm_options(self._settings))
 
     def warm_up(self) -> None:
         self._model.feed(self._model.embed([0]))
+        self._cache = PrefixCache(self._model)
 
-    def reset(self) -> None:
-        self._chat = Chat(self._model, self._vocabulary, self._settings)
-
-    def process(self, question: Question) -> Iterator[object]:
-        reply, phrases = question.reply, Phrases()
-        self._chat.ask(question.text, reply)
-        yield Lap("prefill")
-        for text in self._chat.answer(reply):
-            if phrase := phrases.add(text):
-                yield from self._say(Phrase(reply, phrases.count - 1, False, phrase))
-                if phrases.count == 1:
-                    yield Drain()  # the listener is waiting for this phrase, so it gets the CPUs to itself
-        yield from self._say(Phrase(reply, phrases.count, True, phrases.rest))
+    def process(self, item: Opening | Question | Request) -> Iterator[object]:
+        with self._cache.cleared_on_failure():
+            if isinstance(item, Opening):
+                self._begin(item)
+            else:
+                yield from self._answer(item) if isinstance(item, Question) else self._reply(item)
 
     def close(self) -> None:
         if hasattr(self, "_model"):
             self._model.close()
 
-    def _say(self, phrase: Phrase) -> Iterator[object]:
+    def _begin(self, opening: Opening) -> None:
+        if opening.duplex:
+            self._cache.clear()  # duplex keeps its own account of the model's cache
+            self._chat = Chat(self._model, self._vocabulary, plain_instruction(opening, SYSTEM_PROMPT))
+        else:
+            layout = ChatMl(self._model, self._vocabulary, plain_instruction(opening, SYSTEM_PROMPT))
+            self._history = History(self._cache, layout)
+
+    def _answer(self, question: Question) -> Iterator[object]:
+        script = _Script(question.reply, question.settings)
+        self._chat.ask(question.text, question.reply)
+        yield Lap("prefill")
+        for text in self._chat.answer(question.reply, question.settings):
+            yield from script.add(text)
+        yield from script.end()
+
+    def _reply(self, request: Request) -> Iterator[object]:
+        script = _Script(Reply(request.turn, request.cut), request.settings)
+        for result in self._history.answer(request, text_entries(request)):
+            yield result
+            if isinstance(result, Text):
+                yield from script.add(result.text)
+                if result.final and script.begun:
+                    yield from script.end()
+
+
+class _Script:
+    """Hands one reply's text on for speech, a phrase at a time."""
+
+    def __init__(self, reply: Reply, settings: Settings) -> None:
+        self._reply, self._settings, self._phrases = reply, settings, Phrases()
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._phrases.count or self._phrases.rest.strip())
+
+    def add(self, text: str) -> Iterator[Phrase | Drain]:
+        if phrase := self._phrases.add(text):
+            yield from self._say(self._phrases.count - 1, False, phrase)
+            if self._phrases.count == 1:
+                yield Drain()  # the listener is waiting for this phrase, so it gets the CPUs to itself
+
+    def end(self) -> Iterator[Phrase]:
+        return self._say(self._phrases.count, True, self._phrases.rest)
+
+    def _say(self, index: int, final: bool, text: str) -> Iterator[Phrase]:
         if not self._settings.speech:
-            phrase.reply.plan(phrase.text, 0)
-            phrase.reply.made(0, phrase.final)
-        elif not phrase.reply.cut_off:
-            yield phrase
-
-
-class PhonemeStage(_LiteStage):
-    def open(self, placement: Placement) -> None:
-        from omni_pipeline.lite.espeak import phonemes
-
-        self._phonemes, self._voice = phonemes, read_json(self._models["voice_config"])["espeak"]["voice"]
-
-    def warm_up(self) -> None:
-        self._phonemes("Ready.", self._voice)
-
-    def process(self, phrase: Phrase) -> Iterator[object]:
-        yield replace(phrase, phonemes=self._phonemes(phrase.text, self._voice)[:_MOST_PHONEMES])
-
-
-class FlowStage(_LiteStage):
-    def open(self, placement: Placement) -> None:
-        from omni_pipeline.lite.piper import FRAME_SAMPLES, PiperFlow
-
-        self._flow = PiperFlow(self._models, placement.threads, random_stream(self._settings.seed, "noise"))
-        self._frame_s = FRAME_SAMPLES / read_json(self._models["voice_config"])["audio"]["sample_rate"]
-
-    def warm_up(self) -> None:
-        self._flow("a " * 16, random_stream(0, "flow"))
-
-    def process(self, phrase: Phrase) -> Iterator[object]:
-        if not phrase.index:
-            self._rng = random_stream(self._settings.seed, "flow", phrase.reply.turn)
-        latent = finite(self._flow(phrase.phonemes, self._rng), "the flow's output") if phrase.phonemes else None
-        frames = 0 if latent is None else latent.shape[1]
-        phrase.reply.plan(phrase.text, round(frames * self._frame_s * OUTPUT_RATE) + _PAUSE_SAMPLES)
-        yield replace(phrase, latent=latent)
-
-
-class VocoderStage(_LiteStage):
-    def open(self, placement: Placement) -> None:
-        from omni_pipeline.lite.piper import PiperVocoder
-
-        self._vocoder = PiperVocoder(self._models, placement.threads)
-        self._rate = read_json(self._models["voice_config"])["audio"]["sample_rate"]
-
-    def warm_up(self) -> None:
-        self._vocoder.warm_up()
-
-    def process(self, phrase: Phrase) -> Iterator[object]:
-        resampler = soxr.ResampleStream(self._rate, OUTPUT_RATE, 1)
-        nothing = [(np.empty(0, np.float32), True)]
-        for chunk, last in nothing if phrase.latent is None else self._vocoder.chunks(phrase.latent, not phrase.index):
-            samples = resampler.resample_chunk(finite(chunk, "the vocoder's output"), last)
-            samples = np.pad(samples.clip(-1, 1), (0, _PAUSE_SAMPLES * last))
-            yield Speech(samples=samples, rate=OUTPUT_RATE, turn=phrase.reply.turn, final=last and phrase.final)
-            phrase.reply.made(len(samples), last and phrase.final)
+            self._reply.plan(text, 0)
+            self._reply.made(0, final)
+        elif not self._reply.cut_off:
+            yield Phrase(self._reply, self._settings.seed, index, final, text)

@@ -60,6 +60,18 @@ class Said:
     ends_turn: bool  # false for the pieces of a turn that is too long to transcribe at once
 
 
+def spoken_pieces(detector: SpeechDetector, samples: Floats) -> list[Floats]:
+    """The speech of a whole clip, in as few pieces as Whisper can take. It makes words up if given silence."""
+    detector.reset()
+    utterances, steps = Utterances(), np.pad(samples, (0, -len(samples) % STEP)).reshape(-1, STEP)
+    pieces: list[Floats] = []
+    for said in [*(each for step in steps for each in utterances.add(step, detector(step))), *utterances.finish()]:
+        if isinstance(said, Said):
+            joins = pieces and len(pieces[-1]) + len(said.samples) <= _LONGEST * STEP
+            pieces.append(np.concatenate([pieces.pop(), said.samples]) if joins else said.samples)
+    return pieces
+
+
 class Utterances:
     def __init__(self) -> None:
         self._steps: list[Floats] = []

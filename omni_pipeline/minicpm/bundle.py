@@ -7,6 +7,7 @@ from pathlib import Path
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.minicpm.voice_file import check_voice, voice_steps
 
 LLM_FILE = "MiniCPM-o-4_5-F16.gguf"
 FILES = {
@@ -31,31 +32,39 @@ AUDIO_BOS = 151687  # a row of the TTS's emb_text, unrelated to the LLM's token 
 class Bundle:
     """A file is opened, and checked to be whole, when it is first asked for."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, voice: Path | None = None) -> None:
+        """`voice` is a prompt cache to use in place of the bundle's own."""
         self.llm_path = _find_llm(model) if model.is_dir() else model
         self.folder = self.llm_path.parent
+        self._paths = {part: self.folder / name for part, name in FILES.items()} | (
+            {"prompt_cache": voice} if voice else {}
+        )
         self._files: dict[str, GgufFile] = {}
 
     @cached_property
     def llm(self) -> GgufFile:
         return GgufFile(self.llm_path)
 
+    @cached_property
+    def text_only(self) -> bool:
+        """Whether the LLM is some other language model, which lacks the tokens of duplex."""
+        if "tokenizer.ggml.tokens" not in self.llm.meta or "emb_code.0.weight" in self.llm.tensors:  # the TTS has both
+            return False
+        return "<|listen|>" not in self.llm.key("tokenizer.ggml.tokens")
+
     def __getitem__(self, part: str) -> GgufFile:
         if part not in self._files:
-            self._files[part] = GgufFile(self.folder / FILES[part])
+            self._files[part] = GgufFile(self._paths[part])
         return self._files[part]
 
     @property
     def ode_steps(self) -> int:
-        cache, blocks = self["prompt_cache"], self["flow_matching"].count("estimator.blocks.")
-        slots = cache.expect("prompt_cache.estimator_cnn_cache", 2, -1, 2, -1)[1]
-        stated = cache.meta.get("mtmd.prompt_cache.n_timesteps", slots // blocks)
-        if slots != stated * blocks:
-            raise cache.error(f"does not match the flow: {slots} cached states for {stated} steps of {blocks} blocks")
-        return slots // blocks
+        return voice_steps(self, self["prompt_cache"])
 
     def check(self, *, vision: bool, speech: bool, ode_steps: int | None = None) -> None:
         """Refuse a missing, damaged or mismatched file now, not after 16 GB of others have loaded."""
+        if self.text_only:
+            raise self.llm.error("a text-only model, not MiniCPM-o 4.5's LLM; `omni-pipeline serve` chats with it")
         architecture = self.llm.meta.get("general.architecture")
         if architecture != "qwen3":
             raise self.llm.error(f"not MiniCPM-o 4.5's LLM: its architecture is {architecture}, not qwen3")
@@ -65,7 +74,9 @@ class Bundle:
             self["vision"].expect("resampler.proj.weight", width, -1)
         if speech:
             self._check_tts(tokens, width)
-            self._check_token2wav(ode_steps)
+            self.check_flow()
+            self["hifigan2"].expect("conv_pre.weight", -1, MEL_BINS, -1)
+            check_voice(self, self["prompt_cache"], ode_steps)
 
     def _check_tts(self, tokens: int, llm_width: int) -> None:
         tts = self["tts"]
@@ -76,14 +87,11 @@ class Bundle:
         self["projector"].expect("linear1.weight", -1, llm_width)
         self["projector"].expect("linear2.weight", width, -1)
 
-    def _check_token2wav(self, ode_steps: int | None) -> None:
+    def check_flow(self) -> None:
         _, width = self["flow_extra"].expect("input_embedding.weight", END_CODE, -1)
         self["encoder"].expect("embed.out.0.weight", width, width)
         self["flow_matching"].expect("estimator.in_proj.weight", -1, 4 * MEL_BINS)
         self["flow_matching"].shape("estimator.blocks.0.attn.to_q.weight")
-        self["hifigan2"].expect("conv_pre.weight", -1, MEL_BINS, -1)
-        if self.ode_steps != (ode_steps or self.ode_steps):
-            raise self["prompt_cache"].error(f"made for {self.ode_steps} ODE steps, but ode_steps is {ode_steps}")
 
 
 def _find_llm(folder: Path) -> Path:

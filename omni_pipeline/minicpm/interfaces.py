@@ -1,4 +1,7 @@
-"""What MiniCPM-o needs from a backend. A backend only computes; arrays cross as float32 numpy."""
+"""What MiniCPM-o needs from a backend. A backend only computes; arrays cross as float32 numpy.
+
+Any module may have a `close`, which its stage calls last.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from omni_pipeline.events import Floats
+from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import Placement
 
@@ -64,6 +68,9 @@ class Flow(Protocol):
 
     def reset(self) -> None:
         """Return to the prompt cache."""
+
+    def use(self, voice: GgufFile) -> None:
+        """Take another prompt cache, and reset. It has the same ODE steps, and any number of frames."""
 
 
 class Vocoder(Protocol):

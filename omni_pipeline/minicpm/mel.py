@@ -17,13 +17,13 @@ _WINDOW = np.hanning(FFT + 1)[:-1]
 _RANGE = 8.0  # the dynamic floor lies this many decades under the peak
 
 
-def whisper_filters(bins: int = 80) -> Floats:
-    """[bins, 201]: equal-area triangles on the Slaney scale, from 0 to 8 kHz."""
+def whisper_filters(bins: int = 80, rate: int = INPUT_RATE, fft: int = FFT) -> Floats:
+    """[bins, fft / 2 + 1]: equal-area triangles on the Slaney scale, from 0 to 8 kHz."""
     step = math.log(6.4) / 27
     mels = np.linspace(0.0, 15 + math.log(8.0) / step, bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))[:, None]
     low, mid, high = edges[:-2], edges[1:-1], edges[2:]
-    hertz = np.linspace(0.0, INPUT_RATE / 2, FFT // 2 + 1)
+    hertz = np.linspace(0.0, rate / 2, fft // 2 + 1)
     triangles = np.minimum((hertz - low) / (mid - low), (high - hertz) / (high - mid))
     return np.asarray(np.maximum(triangles, 0) * 2 / (high - low), np.float32)
 
@@ -45,6 +45,12 @@ def clip_mel(filters: Floats, samples: Floats) -> Floats:
     padded = np.pad(samples, (0, min(2 * FFT, CLIP_SAMPLES - len(samples))))
     log_mel = _log_mel(filters, padded, 0, len(padded) // HOP)
     return _features(log_mel[:, : -(-len(samples) // HOP)], log_mel.max())
+
+
+def unpadded_mel(filters: Floats, samples: Floats) -> Floats:
+    """Features of a clip as it stands: [bins, samples // 160]."""
+    log_mel = _log_mel(filters, samples, 0, len(samples) // HOP)
+    return _features(log_mel, log_mel.max())
 
 
 class MelStream:

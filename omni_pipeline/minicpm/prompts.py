@@ -43,7 +43,8 @@ def _raw_prompt(ids: Vocabulary, raw: tuple[str, str], reference: Floats | None)
 
 class ChatLayout(ChatMl):
     def __init__(self, model: LanguageModel, vocabulary: Vocabulary, opening: Opening, unspeakable: list[int]) -> None:
-        super().__init__(model, vocabulary, opening)
+        super().__init__(model, vocabulary)
+        self._opening = opening
         self._tts_bos, self._tts_eos = vocabulary["<|tts_bos|>"], vocabulary["<|tts_eos|>"]
         self.stops |= {self._tts_eos}
         self._unspeakable = [*unspeakable, *(token for mark in _NEVER_SAID for token in model.tokenize(mark))]

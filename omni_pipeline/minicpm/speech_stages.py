@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats, Speech
+from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.inputs import Opening
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.dialogue import Words
 from omni_pipeline.minicpm.samplers import sample_chat_code, sample_code
 from omni_pipeline.minicpm.speaker import CHUNK_CODES, Speaker
 from omni_pipeline.minicpm.stage import ModelStage
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE, SILENCE_CODE, WINDOW_CODES, CodeBuffer, WaveStream, mel_frames
+from omni_pipeline.minicpm.voice_file import voice_temperature
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.sampling import finite, random_stream
 
@@ -73,7 +77,10 @@ class TtsStage(_SpeechStage):
         self._first_chunk = True
         self._recited: list[int] = []  # the codes of a chat's reply
 
-    def process(self, words: Words) -> Iterator[object]:
+    def process(self, words: Opening | Words) -> Iterator[object]:
+        if isinstance(words, Opening):
+            yield words
+            return
         self._begin(words.turn, words.settings.seed)
         condition = self.speaker.condition(words.tokens, words.hidden)
         yield from self._recite(words, condition) if words.in_chat else self._speak(words, condition)
@@ -112,7 +119,8 @@ class FlowStage(_SpeechStage):
     _name = "flow"
 
     def open(self, placement: Placement) -> None:
-        self._temperature = float(self._bundle["prompt_cache"].meta.get("mtmd.prompt_cache.temperature", 1.0))
+        self._temperature = voice_temperature(self._bundle["prompt_cache"])
+        self._voice: object = None  # tells the file in use from any other; None is the engine's own
         self.flow = self._own(self._backend.flow(self._bundle, placement))
 
     def warm_up(self) -> None:
@@ -124,7 +132,10 @@ class FlowStage(_SpeechStage):
         self.flow.reset()
         self._buffer = CodeBuffer()
 
-    def process(self, item: Codes) -> Iterator[object]:
+    def process(self, item: Opening | Codes) -> Iterator[object]:
+        if isinstance(item, Opening):
+            self._take_voice(item.voice if isinstance(item.voice, Path) else None)
+            return
         self._begin(item.turn, item.seed)
         for codes, final in self._buffer.add(item.codes, item.ends_turn):
             noise = self._rng.standard_normal((MEL_BINS, mel_frames(len(codes), final)), np.float32)
@@ -136,6 +147,14 @@ class FlowStage(_SpeechStage):
     def finish(self) -> Iterator[object]:
         if self._turn is not None:
             yield from self.process(Codes([], self._turn, self._seed, ends_turn=True))
+
+    def _take_voice(self, path: Path | None) -> None:
+        wanted = path and (path, path.stat().st_mtime_ns)
+        if wanted != self._voice:
+            file = GgufFile(path) if path else self._bundle["prompt_cache"]
+            self._voice = "unknown, should this fail"
+            self.flow.use(file)
+            self._voice, self._temperature = wanted, voice_temperature(file)
 
 
 class VocoderStage(_SpeechStage):

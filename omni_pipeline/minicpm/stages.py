@@ -132,6 +132,8 @@ class LlmStage(ModelStage):
         with self._cache.cleared_on_failure():
             if isinstance(item, Opening):
                 self._begin(item)
+                if self._settings.speech:
+                    yield item
             elif isinstance(item.source, Request):
                 yield from self._reply(item.source, item.embeddings, pictures)
             elif self._dialogue:

@@ -6,7 +6,7 @@ from collections import deque
 
 import numpy as np
 
-from omni_pipeline.errors import OmniError
+from omni_pipeline.errors import ContextError
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.interfaces import Decoder
 from omni_pipeline.prefix import PrefixCache
@@ -28,7 +28,7 @@ class Window:
     def require(self, count: int) -> None:
         capacity, needed = self._decoder.capacity, self._prompt + count
         if needed > capacity:
-            raise OmniError(f"a context of {capacity} positions is too small: this needs {needed}; raise -c")
+            raise ContextError(f"a context of {capacity} positions is too small: this needs {needed}; raise -c")
 
     def begin_unit(self, most: int) -> None:
         """Begin a unit of up to `most` positions. The newest unit is evicted only if nothing else will do."""

@@ -1,0 +1,81 @@
+"""The two ONNX models that turn a clip into speech codes and a speaker vector. The GGUF release lacks both."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_pipeline.cache import cache_folder
+from omni_pipeline.errors import OmniError
+from omni_pipeline.events import Floats
+from omni_pipeline.hub import fetch, look_up, require_space
+from omni_pipeline.minicpm.bundle import END_CODE, Bundle
+from omni_pipeline.voices.features import speaker_features, tokenizer_features
+
+MODELS = TOKENIZER, SPEAKER = "speech_tokenizer_v2_25hz.onnx", "campplus.onnx"
+_REPO, _IN_REPO = "openbmb/MiniCPM-o-4_5", "assets/token2wav"
+
+_log = logging.getLogger(__name__)
+
+
+def find_models(bundle: Bundle, chosen: Path | None) -> Path | None:
+    """The folder that holds both. A `chosen` one must, and may be the top of the makers' PyTorch release."""
+    beside = [bundle.folder / _IN_REPO, bundle.folder / "token2wav-gguf", _download_folder()]
+    for folder in [chosen, chosen / _IN_REPO] if chosen else beside:
+        if all((folder / name).is_file() for name in MODELS):
+            return folder
+    if chosen:
+        raise OmniError(f"voice_models: {chosen} lacks {' and '.join(n for n in MODELS if not (chosen / n).is_file())}")
+    return None
+
+
+def download_models() -> Path:
+    folder = _download_folder()
+    advice = f"set HF_ENDPOINT to a mirror, or put {' and '.join(MODELS)} in a folder and pass --voice-models"
+    remotes = {folder / name: look_up(_REPO, f"{_IN_REPO}/{name}", advice) for name in MODELS}
+    require_space(folder, sum(remote.size for path, remote in remotes.items() if not path.exists()))
+    for path, remote in remotes.items():
+        _log.info("downloading %s of %s (%.1f MB)", remote.name, remote.repo, remote.size / 1e6)
+        fetch(remote, path)
+    return folder
+
+
+def speech_codes(folder: Path, samples: Floats, threads: int) -> list[int]:
+    """25 for each second."""
+    mel = tokenizer_features(samples)
+    codes = _run(folder / TOKENIZER, threads, mel[None], np.array([mel.shape[1]], np.int32))
+    if abs(len(codes) - mel.shape[1] / 4) > 1 or not ((codes >= 0) & (codes < END_CODE)).all():
+        raise OmniError(
+            f"{folder / TOKENIZER}: not the S3 tokenizer v2, whose codes come 25 a second, below {END_CODE}"
+        )
+    return [int(code) for code in codes]
+
+
+def speaker_vector(folder: Path, samples: Floats, threads: int, size: int) -> Floats:
+    vector = _run(folder / SPEAKER, threads, speaker_features(samples)[None])
+    if len(vector) != size:
+        raise OmniError(f"{folder / SPEAKER}: it gives {len(vector)} values, and the flow takes {size}")
+    return vector.astype(np.float32)
+
+
+def _run(path: Path, threads: int, *inputs: NDArray[Any]) -> NDArray[Any]:
+    """Each model runs once for a voice, so neither stays in memory."""
+    from omni_pipeline.backends.builtin.onnx_ops import open_session
+
+    try:
+        session = open_session(str(path), threads)
+        return np.ravel(
+            session.run(None, dict(zip((each.name for each in session.get_inputs()), inputs, strict=True)))[0]
+        )
+    except Exception as error:  # onnxruntime's errors have no base class of their own
+        raise OmniError(
+            f"{path}: damaged, or not the expected model ({' '.join(str(error).split())[-120:]})"
+        ) from error
+
+
+def _download_folder() -> Path:
+    return cache_folder() / "voice-models"

@@ -1,0 +1,71 @@
+"""The voices that conversations bring as clips. The last few stay in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import soxr
+
+from omni_pipeline.cache import derived
+from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.inputs import Opening
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
+from omni_pipeline.minicpm.voice_file import VERSION, check_voice
+from omni_pipeline.placing import place
+from omni_pipeline.settings import Settings
+from omni_pipeline.voices.making import LONGEST_CLIP_S, clip_problem, make_voice
+from omni_pipeline.voices.models import MODELS, find_models
+
+_KEPT = 4  # of 200 MB or more each
+
+
+class VoiceStore:
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+        self._bundle, self._settings = bundle, settings
+        self._last: dict[str, Path] = {}  # spares the next conversation the check of the whole file
+        find_models(bundle, settings.voice_models)  # a wrong folder is refused now
+
+    def resolve(self, opening: Opening) -> Opening:
+        """Give the opening a checked prompt cache, or no voice and a notice of why."""
+        voice, without = opening.voice, replace(opening, voice=None)
+        if voice is None or not (self._settings.speech if not opening.duplex else opening.settings.speech):
+            return without
+        if isinstance(voice, Path):
+            check_voice(self._bundle, GgufFile(voice), self._bundle.ode_steps)
+            return opening
+        clip = voice[: LONGEST_CLIP_S * INPUT_RATE].astype(np.float32)
+        if problem := clip_problem(clip):
+            return without.noting(f"the voice is not used, since {problem}")
+        models = find_models(self._bundle, self._settings.voice_models)
+        if models is None:
+            advice = "`omni-pipeline voice` fetches them, or --voice-models names their folder"
+            return without.noting(f"the voice is not used, since that takes {' and '.join(MODELS)}: {advice}")
+        if len(clip) < len(voice):
+            opening = opening.noting(f"only the voice's first {LONGEST_CLIP_S} s are used")
+        return replace(opening, voice=self._cached(clip, models))
+
+    def _cached(self, clip: Floats, models: Path) -> Path:
+        bundle, steps = self._bundle, self._bundle.ode_steps
+        stamps = [(models / name).stat().st_mtime_ns for name in MODELS]
+        name = f"voice-{hashlib.sha256(f'{steps} {stamps}'.encode() + clip.tobytes()).hexdigest()[:16]}.gguf"
+        if name in self._last and self._last[name].exists():
+            return self._last[name]
+
+        def write(path: Path) -> None:
+            threads = place(self._settings, ["flow"])["flow"].threads
+            make_voice(path, bundle, models, (clip, soxr.resample(clip, INPUT_RATE, OUTPUT_RATE)), steps, threads)
+
+        path = derived(bundle["flow_matching"].path, name, VERSION, write)
+        self._last = {name: path}
+        with suppress(OSError):  # the cache may be read-only, or another process may be clearing it too
+            Path(f"{path}.seal").touch()
+            for seal in sorted(path.parent.glob("*-voice-*.seal"), key=lambda each: each.stat().st_mtime_ns)[:-_KEPT]:
+                for stale in list(path.parent.glob(f"{seal.stem}*")):
+                    stale.unlink()
+        return path
