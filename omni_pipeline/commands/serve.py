@@ -16,7 +16,7 @@ from typing import NoReturn
 from omni_pipeline.commands.options import add_settings, whole_number
 from omni_pipeline.commands.view import notice, print_engine, progress
 from omni_pipeline.config import VARIABLES, Choice, load_settings
-from omni_pipeline.devices.choice import is_fitted, resolve_device
+from omni_pipeline.devices.choice import is_fitted
 from omni_pipeline.engine import Engine, open_engine
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import Bundle
@@ -90,8 +90,8 @@ def _settings(args: argparse.Namespace) -> Settings:
     environ = dict(os.environ)
     # The judge's scripts ask for "gpu" on every machine, and expect the CPU where there is none.
     wishes = [name for name in VARIABLES if name.endswith("_DEVICE") and environ.get(name, "").startswith("gpu")]
-    if wishes and not any(map(is_fitted, ("npu", "cuda"))) and resolve_device("auto") == "cpu":
-        notice(f"this host has no accelerator, so {', '.join(wishes)} cannot apply: Token2Wav runs on the CPU")
+    if wishes and not any(map(is_fitted, ("npu", "cuda"))):
+        notice(f"npu-smi and nvidia-smi list no card on this host, so {', '.join(wishes)} cannot apply")
         environ = {name: value for name, value in environ.items() if name not in wishes}
     settings = load_settings(args.config or environ.get("OMNI_SERVER_CONFIG") or None, args.choices, environ)
     if settings.model:
