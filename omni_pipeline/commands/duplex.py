@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     source = _open_source(args, pictures=settings.vision and settings.model is not None)
     if settings.model:
         # Every file is checked, though the VPM is not loaded for an input without pictures.
-        Bundle(settings.model).check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
+        Bundle(settings.model, settings.voice).check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
     args.out_json = args.out_json or args.output / REPORT
     check_destination(
         args.output, args.out_json, [path for path in (args.input, args.image, settings.ref_audio) if path]
