@@ -24,7 +24,9 @@ from omni_pipeline.backends.builtin.llama import LlamaDecoder
 from omni_pipeline.chat import writer
 from omni_pipeline.minicpm import speaker, speech_stages
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.samplers import sample_chat_code
 from omni_pipeline.prefix import PrefixCache
+from omni_pipeline.settings import Sampling
 
 REPLY = "That was my entire reply!"
 HELLO = [Message("user", "Hello")]
@@ -164,6 +166,22 @@ def test_thoughts_come_apart_and_are_never_spoken(engine, prompts, budget, thoug
 def test_a_reply_that_is_all_thought_has_no_speech(engine):
     events = ask(engine, HELLO, thinking=True, max_tokens=3)
     assert (said(events), only(Speech, events), events[-1].reason, events[-1].reply_tokens) == ("", [], "length", 3)
+
+
+def test_only_a_spoken_reply_is_kept_from_unspeakable_marks(engine, monkeypatch):
+    logits = LlamaDecoder.logits
+    monkeypatch.setattr(
+        LlamaDecoder, "logits", lambda self: (found := logits(self)) + 999 * (np.arange(len(found)) == 2)
+    )
+    assert [said(ask(engine, HELLO, settings={"speech": on}, max_tokens=1)) for on in (False, True)] == ["#", "That"]
+
+
+@pytest.mark.parametrize(
+    ("shares", "drawn"), [([90, 4, 3, 2, 1], 3), ([30, 20, 20, 10, 10, 9], 5), (range(99, 49, -1), 25)]
+)
+def test_a_code_is_drawn_from_the_nucleus_of_three_to_twenty_five(shares, drawn):
+    logits, rng = np.log(np.array(shares, np.float32)), np.random.default_rng(0)
+    assert {sample_chat_code(logits, [], Sampling(tts_temperature=1), rng) for _ in range(600)} == set(range(drawn))
 
 
 def test_old_rounds_make_way(engine, prompts):

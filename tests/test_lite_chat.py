@@ -1,8 +1,11 @@
 """`lite`'s turn-based chat, and its conversations' own prompts, on its trained weights."""
 
+import re
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
-from helpers import loud, only, quiet, speech_of, text_of, transcribe
+from helpers import ROOT, loud, only, quiet, speech_of, text_of, transcribe
 from test_chat import ask, said
 
 from omni_pipeline import Finished, Frame, Heard, Message, OmniError, Options, Recording, Speech, open_engine
@@ -51,6 +54,14 @@ def test_a_conversation_has_its_own_prompt_and_is_told_what_is_not_used(engine):
     assert notices == ["the lite engine has no use for a reference, force_listen_count"]
     assert "Paris" in said(ask(engine, [Message("user", [read_voice(SAMPLE)])], settings=MUTE))
     assert text_of(talk(engine, settings=MUTE)[0]) == "The capital of France is Paris."
+
+
+def test_the_manuals_example(engine, monkeypatch, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(SAMPLE.parent)
+    monkeypatch.setattr("omni_pipeline.engine.open_engine", lambda: nullcontext(engine))
+    exec(example, {})
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_what_it_cannot_do_is_refused(engine):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from omni_pipeline.inputs import Opening, Request
 from omni_pipeline.minicpm.interfaces import LanguageModel
@@ -33,26 +33,29 @@ def text_entries(request: Request) -> list[Entry]:
     return [Entry(role, [[part] for part in parts if isinstance(part, str)]) for role, parts in request.messages]
 
 
-class Layout(Protocol):
+class Layout(ABC):
     stops: frozenset[int]  # each of these ends a reply
+    piece: Callable[[int], bytes]  # a token's text, which may be part of a character
 
+    @abstractmethod
     def prompt(self, history: Sequence[Entry], request: Request) -> list[Position]:
         """Everything up to the reply's first token. If the request thinks, that is a thought's."""
 
+    @abstractmethod
     def markup(self, text: str) -> list[int]:
         """The tokens of a text of our own, special ones included."""
 
-    def piece(self, token: int) -> bytes:
-        """A token's text, which may be part of a character."""
-
     def cue(self, request: Request) -> list[int]:
         """What stands between a thought and the answer."""
+        return []
 
     def forbidden(self, request: Request) -> list[int]:
         """The tokens that the answer may not hold."""
+        return []
 
     def reply(self, text: str, request: Request) -> Entry:
         """The answer as the history keeps it."""
+        return Entry("assistant", [[text]])
 
 
 def plain_instruction(opening: Opening, default: str = "") -> str:
@@ -64,7 +67,7 @@ def plain_instruction(opening: Opening, default: str = "") -> str:
     return " ".join(parts).strip()
 
 
-class ChatMl:
+class ChatMl(Layout):
     """`<|im_start|>`, the role, a newline, the content, `<|im_end|>`, and a newline."""
 
     def __init__(self, model: LanguageModel, vocabulary: Vocabulary, instruction: str = "") -> None:
@@ -82,15 +85,6 @@ class ChatMl:
 
     def markup(self, text: str) -> list[int]:
         return [int(token) for token in positions(self._model, self._ids.parse(text))]
-
-    def cue(self, request: Request) -> list[int]:
-        return []
-
-    def forbidden(self, request: Request) -> list[int]:
-        return []
-
-    def reply(self, text: str, request: Request) -> Entry:
-        return Entry("assistant", [[text]])
 
     def _system(self, request: Request, separator: str) -> list[Piece]:
         """The conversation's own system message, for a history that has none."""

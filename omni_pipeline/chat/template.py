@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 import jinja2
 import jinja2.sandbox
 
-from omni_pipeline.chat.layout import END_THINK, THINK, Entry
+from omni_pipeline.chat.layout import END_THINK, THINK, Entry, Layout
 from omni_pipeline.errors import OmniError
 from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.inputs import Request
@@ -56,13 +56,13 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-class TemplateLayout:
+class TemplateLayout(Layout):
     def __init__(self, model: TextLlama, template: ChatTemplate, instruction: str) -> None:
         self._model, self._template, self._instruction = model, template, instruction
         self._controls = re.compile(
             "|".join(re.escape(name) for name in model.control_names if len(name) > 1) or "(?!)"
         )
-        self.stops, self.markup, self.piece = model.stops, model.markup, model.piece
+        self.stops, self.piece = model.stops, model.piece
 
     def prompt(self, history: Sequence[Entry], request: Request) -> list[Position]:
         model = self._model
@@ -79,14 +79,8 @@ class TemplateLayout:
         tokens = [token for part in text.split(_BREAK) for token in model.markup(part)]
         return [model.bos, *tokens] if model.wants_bos and tokens[:1] != [model.bos] else [*tokens]
 
-    def cue(self, request: Request) -> list[int]:
-        return []
-
-    def forbidden(self, request: Request) -> list[int]:
-        return []
-
-    def reply(self, text: str, request: Request) -> Entry:
-        return Entry("assistant", [[text]])
+    def markup(self, text: str) -> list[int]:
+        return self._model.markup(text)
 
     def _plain(self, entry: Entry) -> str:
         return self._controls.sub(lambda name: name[0][0] + _BREAK + name[0][1:], "".join(map(str, entry.joined())))

@@ -142,7 +142,7 @@ class WhisperStage(LiteStage):
             for part in parts:
                 if isinstance(part, str):
                     texts.append(part)
-                elif isinstance(part, Clip) and not request.cut():
+                elif isinstance(part, Clip):
                     texts.append(self._transcribe(part.samples).strip())
                     yield Heard(text=texts[-1], turn=request.turn)
             messages.append((role, tuple(texts)))

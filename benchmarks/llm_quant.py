@@ -1,0 +1,94 @@
+"""An LLM as F16, int8 and int4: speed and memory from interleaved runs, or the change in perplexity.
+
+Each run is a process of its own that opens the engine and answers one prompt.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import multiprocessing
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import median
+
+import numpy as np
+from smollm import write_smollm
+
+from omni_pipeline import Finished, Message, Settings, Text, open_engine
+from omni_pipeline.cache import derived
+from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.placing import place
+from omni_pipeline.quantise import quantised
+
+VARIANTS = {"F16": None, "int8": "int8", "int4": "int4"}
+PROSE = " ".join(topics["objects"].split() + topics["execmodel"].split())  # of Python's own manual
+PROMPT = f"{PROSE[:300]}\n\nExplain this at length."
+REPLY_TOKENS = 48
+
+
+def answer(settings: Settings) -> tuple[float, float, float, int]:
+    """Milliseconds to the first token and for each later one, resident MB, and the prompt's tokens."""
+    with open_engine(settings) as engine, engine.chat() as chat:
+        chat.ask([Message("user", PROMPT)], max_tokens=REPLY_TOKENS)
+        chat.end()
+        events = list(chat.events())
+        resident_kb = re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    times = [event.time_ms for event in events if isinstance(event, Text) and not event.final]
+    (finished,) = (event for event in events if isinstance(event, Finished))
+    return times[0], float(np.median(np.diff(times))), int(resident_kb) * 1024 / 1e6, finished.prompt_tokens
+
+
+def compare_speed(variants: dict[str, Settings], rounds: int) -> None:
+    runs: dict[str, list[tuple[float, float, float, int]]] = {name: [] for name in variants}
+    for _ in range(rounds):
+        for name, settings in variants.items():
+            with multiprocessing.get_context("spawn").Pool(1) as process:
+                runs[name].append(process.apply(answer, [settings]))
+    print(f"medians of {rounds} rounds; a prompt of {runs['F16'][0][3]} tokens\n")
+    print("| | First token, ms | Each token, ms | Tokens a second | Against F16 (range) | Resident, MB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, results in runs.items():
+        first, each, memory, _ = (median(column) for column in zip(*results, strict=True))
+        ratios = [base[1] / own[1] for base, own in zip(runs["F16"], results, strict=True)]
+        against = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {name} | {first:.0f} | {each:.1f} | {1000 / each:.1f} | {against} | {memory:.0f} |")
+
+
+def perplexity(file: GgufFile, settings: Settings, count: int) -> float:
+    from omni_pipeline.backends.builtin.llama_text import TextLlama
+
+    model = TextLlama(file, place(settings, ["llm"])["llm"], count, settings.gpu_layers, settings.flash_attention)
+    tokens, loss = model.tokenize(PROSE)[: count + 1], 0.0
+    for index, wanted in enumerate(tokens[1:]):
+        model.feed(model.embed(tokens[index : index + 1]))
+        logits = model.logits().astype(np.float64)
+        loss += logits.max() + math.log(np.exp(logits - logits.max()).sum()) - logits[wanted]
+    model.close()
+    return math.exp(loss / (len(tokens) - 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-m", "--model", type=Path, help="an F16 GGUF (default: SmolLM2-360M-Instruct)")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--perplexity", type=int, metavar="TOKENS", help="measure this instead, on so many tokens")
+    args = parser.parse_args()
+    converter = Path(__file__).with_name("smollm.py")
+    model = args.model or derived(converter, "smollm.gguf", 1, lambda path: write_smollm(path, "360M"))
+    base = Settings(model=model, device=args.device, context=1024, speech=False, vision=False)
+    variants = {name: base.changed({"llm_quant": quant, "sampling.temperature": 0}) for name, quant in VARIANTS.items()}
+    files = {name: quantised(GgufFile(model), settings) for name, settings in variants.items()}
+    print(", ".join(f"{name} {file.path.stat().st_size / 1e6:.0f} MB" for name, file in files.items()))
+    if args.perplexity:
+        found = {name: perplexity(file, base, args.perplexity) for name, file in files.items()}
+        for name, value in found.items():
+            print(f"{name}: perplexity {value:.2f} ({value / found['F16'] - 1:+.1%})")
+    else:
+        compare_speed(variants, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
