@@ -103,8 +103,10 @@ def test_the_kernel_shows_the_mask_on_the_vocoders_threads_and_on_no_others(tiny
         converse(engine, quiet(5))
         masks = {task.name: os.sched_getaffinity(int(task.name)) for task in tasks.iterdir()}
         pinned = {task for task, mask in masks.items() if mask != allowed}
-        policies = {(tasks / task / "numa_maps").read_text().split()[1] for task in pinned}
+        policies = {path.read_text().split()[1] for task in pinned for path in (tasks / task).glob("numa_maps")}
     # The vocoder loads last: its own thread, and two more in the pool of each of its two networks.
     assert pinned == seen["warming up vpm"] - seen["loading vocoder"]
     assert [masks[task] for task in pinned] == [asked] * 5
+    if not policies or "Seccomp:\t0" not in Path("/proc/self/status").read_text():
+        pytest.skip("the masks are right; the memory policy needs a kernel with NUMA, and no container's filter")
     assert policies == {f"prefer:{node_of(asked)}"}

@@ -1,0 +1,242 @@
+"""Device set-up, as far as a CPU shows it. test_cann.py runs the decoders on a double of the runtime."""
+
+import os
+import shutil
+import sys
+import threading
+import warnings
+from importlib.machinery import ModuleSpec
+from unittest.mock import MagicMock, call
+
+import gguf
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from omni_pipeline import OmniError, Settings, open_engine
+from omni_pipeline.ascend import process
+from omni_pipeline.ascend.fallback import refuse_cpu_fallback
+from omni_pipeline.backends import open_backend
+from omni_pipeline.backends.builtin import layers
+from omni_pipeline.devices import peaks
+from omni_pipeline.devices.cards import Card, find_card
+from omni_pipeline.devices.choice import resolve_device
+from omni_pipeline.devices.ggml import check_loadable, check_splits
+from omni_pipeline.gguf_file import GgufFile, TensorInfo
+from omni_pipeline.minicpm import stages
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.probes import MODULES
+from omni_pipeline.minicpm.trials import trial
+from omni_pipeline.placing import place
+from omni_pipeline.runtime.placement import Placement
+
+pytest_plugins = ["fake_tools"]
+
+VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+FALLBACK = b"[W] Warning: CAUTION: The operator 'aten::mish' is not supported and will fall back to run on the CPU.\n"
+
+
+@pytest.fixture
+def npu(monkeypatch):
+    """torch.npu on a host with four NPUs, in a process that has claimed none."""
+    mock = MagicMock()
+    mock.device_count.side_effect = lambda: int(int(os.environ[VISIBLE]) < 4)
+    monkeypatch.setattr(torch, "npu", mock, raising=False)
+    monkeypatch.setitem(sys.modules, "torch_npu", MagicMock(__spec__=ModuleSpec("torch_npu", None)))
+    monkeypatch.setattr(process, "_claim", None)
+    for name in (VISIBLE, "TORCH_NPU_FALLBACK_CPU_DISABLE", *process.MUST_BE_OFF):
+        monkeypatch.setenv(name, "")  # so that it is restored
+        monkeypatch.delenv(name)
+    with warnings.catch_warnings():
+        yield mock
+
+
+def test_npu_on_a_machine_without_one_gives_one_line_that_says_what_is_missing(refused, tiny, tmp_path):
+    if shutil.which("npu-smi"):
+        pytest.skip("needs a machine without an NPU")
+    line = refused("duplex", "-m", tiny, "--device", "npu", "-o", tmp_path)
+    assert all(word in line for word in ("device npu", "npu-smi", "CANN", "torch-npu is not installed"))
+    assert VISIBLE not in os.environ
+
+
+def test_the_process_sees_one_npu(npu):
+    os.environ[VISIBLE] = "1,3"
+    assert [resolve_device(name) for name in ("npu:1", "gpu:1", "npu:1")] == ["npu:1"] * 3
+    assert [os.environ[name] for name in (VISIBLE, "GGML_CANN_WEIGHT_NZ", "GGML_CANN_ACL_GRAPH")] == ["3", "off", "off"]
+    assert npu.mock_calls == [
+        call.device_count(),
+        call.init(),
+        call.set_device(0),
+        call.set_compile_mode(jit_compile=False),
+    ]
+    assert npu.config.allow_internal_format is False
+    with pytest.raises(OmniError, match="already uses npu:1"):
+        resolve_device("npu:0")
+
+
+@pytest.mark.parametrize(
+    ("device", "variables", "cause"),
+    [
+        ("npu:6", {}, "sees no NPU 6 .logical numbers count from 0"),
+        ("npu:2", {VISIBLE: "0,1"}, "shows 2 NPU"),
+        ("npu", {VISIBLE: "0, 1"}, "no spaces"),
+        ("auto", {"GGML_CANN_WEIGHT_NZ": "ON"}, "GGML_CANN_WEIGHT_NZ is on"),
+        ("npu", {"GGML_CANN_ACL_GRAPH": "1"}, "GGML_CANN_ACL_GRAPH is on"),
+    ],
+)
+def test_a_refusal_leaves_the_visible_devices_alone(npu, device, variables, cause):
+    os.environ.update(variables)
+    with pytest.raises(OmniError, match=cause):
+        resolve_device(device)
+    assert os.environ.get(VISIBLE) == variables.get(VISIBLE)
+
+
+def test_auto_says_so_when_it_passes_over_a_card(npu, fake_smi, caplog):
+    fake_smi(info="info-910b3-8card-24.1.rc1.txt")
+    npu.init.side_effect = ImportError("libhccl.so: cannot open shared object file")
+    assert resolve_device("auto") == "cpu"
+    assert "runs on the CPU" in caplog.text
+    assert "libhccl.so" in caplog.text
+
+
+def test_a_backend_without_torch_leaves_torch_npu_alone(npu):
+    assert resolve_device("auto", built_for="npu") == "npu:0"
+    assert (npu.mock_calls, os.environ["GGML_CANN_WEIGHT_NZ"]) == ([], "off")
+    with pytest.raises(OmniError, match="build has no CUDA backend"):
+        resolve_device("cuda", built_for="npu")
+
+
+def test_a_torch_stage_binds_first_and_takes_a_stream_of_its_own(npu, monkeypatch):
+    device = MagicMock(type="npu")
+    monkeypatch.setattr(torch, "device", {"npu:0": device}.get)
+    assert layers.bind(Placement("npu:3", torch.get_num_threads())) is device
+    assert npu.mock_calls == [call.set_device("npu:0"), call.Stream(device), call.set_stream(npu.Stream.return_value)]
+
+
+def test_the_vocoder_stays_on_the_cpu_unless_it_is_placed(npu):
+    def devices(**changes):
+        return [each.device for each in place(Settings().changed(changes), ["flow", "vocoder"]).values()]
+
+    assert devices(device="npu:2") == ["npu:2", "cpu"]
+    assert devices(device="npu:2", **{"stages.vocoder.device": "gpu:0"}) == ["npu:2", "npu:2"]
+
+
+def test_k_quants_and_a_quantised_cache_are_refused_on_the_npu_only(tiny):
+    file = GgufFile(tiny)
+    file.tensors["token_embd.weight"] = TensorInfo((512, 512), gguf.GGMLQuantizationType.Q6_K, 0)  # stays on the host
+    check_loadable(file, "npu:0", -1, False, "f16")
+    with pytest.raises(OmniError, match="kv_cache is q8_0, and ggml-cann aborts"):
+        check_loadable(file, "npu:0", -1, True, "q8_0")
+    file.tensors["blk.0.ffn_up.weight"] = TensorInfo((256, 512), gguf.GGMLQuantizationType.Q4_K, 0)
+    with pytest.raises(OmniError, match="its Q4_K weights would silently run on the CPU"):
+        check_loadable(file, "npu:0", -1, False, "f16")
+    check_loadable(file, "npu:0", 2, False, "f16")
+    check_loadable(file, "cuda:0", -1, True, "q8_0")
+
+
+def test_the_refusal_comes_before_any_stage_loads(npu, tiny):
+    steps = []
+    with pytest.raises(OmniError, match="kv_cache is q4_0"):
+        open_engine(Settings(model=tiny, device="npu", kv_cache="q4_0"), steps.append)
+    assert steps == []
+
+
+@pytest.mark.parametrize(
+    "form", ["graph: nodes = 70, splits = {}, input objects = 9", "graph splits = {} (with bs=256), 2"]
+)
+def test_a_graph_that_keeps_leaving_the_device_is_refused(tiny, form):
+    check_splits(GgufFile(tiny), "npu:0", -1, [form.format(2)])
+    with pytest.raises(OmniError, match="6 splits"):
+        check_splits(GgufFile(tiny), "npu:0", -1, [form.format(6)])
+
+
+def test_a_native_fallback_warning_during_warm_up_stops_start_up(npu, tiny, monkeypatch, capfd):
+    resolve_device("npu")
+    monkeypatch.setattr(
+        stages.FlowStage, "warm_up", lambda _: os.write(2, b"other words\n" + FALLBACK + b"no line end")
+    )
+    with pytest.raises(OmniError, match="torch_npu runs aten::mish on the CPU"):
+        open_engine(Settings(model=tiny, device="cpu"))
+    assert capfd.readouterr().err == "other words\nno line end"
+
+
+def test_the_fallback_warning_is_an_error_in_python_too_unless_it_is_accepted(npu):
+    resolve_device("npu")
+    with pytest.raises(UserWarning), refuse_cpu_fallback():
+        warnings.warn(FALLBACK.decode(), stacklevel=1)
+    os.environ["TORCH_NPU_FALLBACK_CPU_DISABLE"] = "0"
+    with refuse_cpu_fallback():
+        os.write(2, FALLBACK)
+
+
+class Device(TorchDispatchMode):
+    """Makes torch's `meta` device refuse what an NPU refuses, or is known to get wrong."""
+
+    calls = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name, kwargs = operator.__name__, kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor) and each.dim()]
+        if any(each.is_meta for each in tensors):
+            self.calls += 1
+            if kwargs.get("device") == torch.device("cpu"):
+                return torch.zeros(args[0].shape)
+            assert all(each.is_meta for each in tensors), f"{name} mixes the device and the host"
+            assert not any(each.is_complex() or each.dtype == torch.float64 for each in tensors), name
+            assert not any(word in name for word in ("upsample", "fft", "mkldnn")), name
+        return operator(*args, **kwargs)
+
+
+@pytest.mark.parametrize("module", ["apm", "vpm", "flow", "vocoder"])
+def test_a_torch_module_stays_on_its_device_and_avoids_the_faulty_operations(tiny, monkeypatch, module):
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def strict_attention(query, key, value, mask):
+        assert mask is None or mask.shape[-2] == query.shape[-2], "a mask must have a row for each query"
+        return attention(query, key, value, mask)
+
+    monkeypatch.setattr(layers, "bind", lambda _: torch.device("meta"))
+    monkeypatch.setattr(layers.functional, "scaled_dot_product_attention", strict_attention)
+    (kind, drive), bundle, settings = MODULES[module], Bundle(tiny), Settings()
+    stage, inputs = kind(open_backend(settings), bundle, settings), trial(module, bundle, 0)
+    with Device() as device:
+        stage.open(Placement("npu:0"))
+        stage.reset()
+        drive(stage, inputs)
+        if module == "apm":
+            drive(stage, {"reference_pcm": inputs["pcm"].ravel()})
+    assert device.calls > 20
+
+
+def test_slow_readings_overlap_and_the_peaks_are_kept(monkeypatch):
+    together = threading.Barrier(3)
+    readings = iter([{"aicore_percent": 4, "hbm_used_mb": 24000}, {"aicore_percent": 84, "hbm_used_mb": 3000}])
+
+    def usage():
+        reading = next(readings, None)
+        if reading:
+            together.wait(60)
+        return reading or {}
+
+    monkeypatch.setattr(peaks, "find_card", lambda _: Card("910B3", None, usage))
+    with peaks.watch_devices(["cpu", "npu:1", "npu:1"]) as found:
+        together.wait(60)
+    assert found.pop("npu:1").items() >= {"samples": 2, "aicore_percent": 84, "hbm_used_mb": 24000}.items()
+    assert not found
+
+
+def test_a_reading_comes_from_the_right_chip_by_either_subcommand(fake_smi):
+    fake_smi(info="info-910c-2card-25.2.0.txt")
+    assert find_card("npu:3").usage() == {"aicore_percent": 0, "hbm_used_mb": 10568, "hbm_total_mb": 65536}
+    folder = fake_smi(usages="usages-910c-busy-abridged.txt")
+    assert find_card("npu:3").usage()["aicore_percent"] == 12
+    assert (folder / "calls").read_text().endswith("info -t usages -i 1\n")
+
+
+def test_a_run_goes_on_without_readings_and_says_so(fake_smi, caplog):
+    fake_smi()
+    with peaks.watch_devices(["npu:0"]) as found:
+        pass
+    assert found == {"npu:0": {"samples": 0}}
+    assert "no reading of npu:0" in caplog.text
