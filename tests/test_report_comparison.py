@@ -42,6 +42,11 @@ def test_single_runs_claim_less(compare):
     assert "has one run" in text
 
 
+def test_a_large_change_in_scattered_frames_is_not_called_noise(compare):
+    spike = changed(own_report(), {"stage_timing.7.tts_ms": 5000})
+    assert compare([own_report()], [spike])[2]["share", "tts"] == "needs_repeats"
+
+
 @pytest.mark.parametrize(
     ("other", "name"),
     [

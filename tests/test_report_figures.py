@@ -94,6 +94,7 @@ def timings(old, new):
         (timings('"tts_ms": 200', '"tts_ms": 0'), "untimed_stages"),
         (timings('"chunk", "cnt": 5', '"other", "cnt": 5'), "dropped_frames untimed_frames"),
         (timings('"t2w", "src_cnt": 5', '"t2w", "other": 5'), "misattributed_audio"),
+        (timings('"tts", "src_cnt": 5', '"tts", src_cnt: 5'), "unreadable_lines"),
         (timings("", "") * 2, "repeated_frames"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",

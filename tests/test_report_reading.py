@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,7 @@ SAVINGS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 with no BOM": lambda text: text.encode("utf-16-be"),
+    "whole numbers with a point": lambda text: re.sub(r": (\d+)\b(?!\.)", r": \1.0", text).encode(),
     "half a character": lambda text: text.encode().replace("好".encode(), "好".encode()[:2]),
     "a torn line added": lambda text: text.encode() + b'\n{"event":"t2w","wav":"wav_1',
     "the last line torn": lambda text: text.rstrip().encode()[:-1],

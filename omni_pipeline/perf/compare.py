@@ -15,6 +15,7 @@ from omni_pipeline.perf.report import Report
 
 # The least difference that counts. One run's frames share whatever slowed that run, so their spread understates it.
 _FLOOR_OF_SETS, _FLOOR_OF_ONE_RUN, _FLOOR_MS = 0.01, 0.05, 1.0
+_LARGE_CHANGE = 0.25  # a few scattered frames cannot show that so much is noise
 
 
 class Measure(NamedTuple):
@@ -135,4 +136,6 @@ def _row(figure: str, stage: str | None, first: Sequence[Measure], second: Seque
         return Row(figure, stage, a, b, None, "within_noise" if abs(b - a) <= floor else "needs_repeats")
     paired = not repeated and len(values[0]) == len(values[1])
     noise = max((paired_margin if paired else margin)(*values), floor)
+    if not repeated and max(_LARGE_CHANGE * abs(a), floor) < abs(b - a) <= noise:
+        return Row(figure, stage, a, b, noise, "needs_repeats")
     return Row(figure, stage, a, b, noise, "within_noise" if abs(b - a) <= noise else "lower" if b < a else "higher")

@@ -112,6 +112,8 @@ def _is_stuck(turn: Turn) -> bool:
 def _timings(analysis: Analysis) -> Iterator[Finding]:
     report, pooled = analysis.report, analysis.pooled
     wavs = [record for record in report.timing if record.get("event") == "t2w" and figure(record, "duration_ms")]
+    if report.unreadable_lines:
+        yield finding("unreadable_lines", count=report.unreadable_lines)
     if report.timing_only and not wavs:
         yield finding("never_speaks")
     if not report.timing_only and not report.own and len(wavs) > len(report.chunks):

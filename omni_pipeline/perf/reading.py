@@ -19,6 +19,7 @@ NEWEST_VERSION = 1
 LARGEST = 1e15  # of any figure: it keeps sums and squares finite, and rules out NaN
 
 _EVENTS = ("chunk", "tts", "t2w")
+_SPAN_KINDS = ("compute", "wait", "blocked")
 _DECODER = json.JSONDecoder(strict=False)
 _NUMBER, _FLAG = (float, int), (bool, int)
 _KINDS: dict[tuple[type, ...], str] = {
@@ -68,8 +69,9 @@ def _parse(path: Path, text: str) -> Report:
         raise ValueError(f"a trace, which Perfetto opens; the analyser reads the {REPORT_NAME} beside it")
     if re.match(r'\{\s*"(meta|frames|audio_chunks)"', text) and fault:
         raise ValueError(f"the report is cut short or damaged ({fault})")
-    if timing := _timing(text):
-        return Report(path, timing_only=True, timing=timing)
+    timing, unreadable = _timing(text)
+    if timing:
+        return Report(path, timing_only=True, timing=timing, unreadable_lines=unreadable)
     raise ValueError(f"neither a {REPORT_NAME} nor a {TIMING_NAME}" if text else "the file is empty")
 
 
@@ -86,14 +88,18 @@ def _first_value(text: str) -> tuple[object, str, str]:
     return value, text[end:].lstrip(), ""
 
 
-def _timing(text: str) -> list[Record]:
-    records = []
-    for line in re.split(r"[\r\n]+", text):
-        with suppress(ValueError, RecursionError):
+def _timing(text: str) -> tuple[list[Record], int]:
+    """The records, and a count of the lines that are no JSON. The last may be torn, and is not counted."""
+    records, unreadable, lines = [], 0, text.replace("\r", "\n").split("\n")
+    for number, line in enumerate(lines, 1):
+        try:
             record = _DECODER.decode(line.lstrip("\ufeff"))
-            if isinstance(record, dict) and record.get("event") in _EVENTS:
-                records.append(record)
-    return records
+        except (ValueError, RecursionError):
+            unreadable += bool(line.strip()) and number < len(lines)
+            continue
+        if isinstance(record, dict) and record.get("event") in _EVENTS:
+            records.append(record)
+    return records, unreadable
 
 
 def _report(path: Path, document: Record) -> Report:
@@ -137,7 +143,7 @@ def _timing_beside(report: Report) -> list[Record]:
     beside = report.path.with_name(TIMING_NAME)
     if report.path.name != REPORT_NAME or not beside.is_file():
         return []
-    timing = _timing(_text(beside))
+    timing, _ = _timing(_text(beside))
     lengths = [record.get("duration_ms") for record in timing if record["event"] == "t2w"]
     same = len(lengths) >= len(report.chunks) > 0 and all(
         isinstance(ms, _NUMBER) and abs(ms - 1000 * chunk.seconds) < 1
@@ -148,6 +154,8 @@ def _timing_beside(report: Report) -> list[Record]:
 
 def _get(row: Record, key: str, kinds: tuple[type, ...], required: bool = False) -> Any:
     value = row.get(key)
+    if type(value) is float and kinds == (int,) and value.is_integer():  # as a data frame saves whole numbers
+        value = row[key] = int(value)
     if value is None:
         if required:
             raise ValueError(f"{key} is missing")
@@ -199,7 +207,7 @@ def _spans(rows: list[Any]) -> list[Span]:
     for index, row in enumerate(rows):
         try:
             span = rows[index] = Span._make(row[:6])
-            sound = type(span.stage) is type(span.kind) is str and type(span.frame) is int
+            sound = type(span.stage) is str and span.kind in _SPAN_KINDS and type(span.frame) in _NUMBER
             sound = sound and -LARGEST < span.start <= span.end < LARGEST
         except (TypeError, KeyError):
             sound = False

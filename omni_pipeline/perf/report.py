@@ -52,6 +52,7 @@ class Report:
     frames: list[Frame] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     timing: list[Record] = field(default_factory=list)
+    unreadable_lines: int = 0  # of the stage timings
     spans: list[Span] = field(default_factory=list)
     interruptions: list[float] = field(default_factory=list)
 

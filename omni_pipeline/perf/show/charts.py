@@ -133,7 +133,7 @@ def _timeline(analysis: Analysis, end: float, say: Words) -> Chart:
         canvas.row(stage)
         for span in shown:
             ms = span.end - span.start
-            if span.stage == stage and span.kind in ("compute", "wait", "blocked") and ms >= 0.5:
+            if span.stage == stage and ms >= 0.5:
                 y, height = {"compute": (1, 15), "blocked": (6, 5), "wait": (17, 4)}[span.kind]
                 style = f"compute {stage}" if span.kind == "compute" else span.kind
                 canvas.bar(

@@ -80,6 +80,7 @@ WORDS = {
     "misattributed_audio": "音频没有归到帧，或全部归到同一帧，汇总 RTF 不可信",
     "untimed_frames": "{count} 个有声帧缺少编码器和 LLM 的耗时，这部分被当作零",
     "untimed_stages": "{stages} 没有上报耗时，这部分被当作零",
+    "unreadable_lines": "{count} 行不是有效的 JSON，其中的耗时被当作零",
     "repeated_frames": "帧号重复，文件可能含有多次运行，汇总 RTF 把它们混在了一起",
     "note": "提示：{text}",
     "seeded": "权重由随机种子生成（seeded）：耗时对同尺寸的模型有效，语音只是噪声",

@@ -83,6 +83,7 @@ WORDS = {
     "misattributed_audio": "Audio is credited to no frame, or all to one, so the pooled RTF is unsound",
     "untimed_frames": "Frames with speech and no encoder or LLM times: {count}. That work counts as free",
     "untimed_stages": "No time is reported for {stages}. That work counts as free",
+    "unreadable_lines": "Lines that are no JSON, and whose times count as free: {count}",
     "repeated_frames": "Frame numbers repeat, as if the file held several runs. The pooled RTF mixes them",
     # Notes
     "note": "note: {text}",

@@ -83,7 +83,7 @@ def _details(analysis: Analysis, room: tuple[int, int], say: Words) -> Iterator[
 
 
 def _listing(values: Mapping[str, object]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in values.items())
+    return ", ".join(f"{name} {value}" for name, value in sorted(values.items()))
 
 
 def _run(analysis: Analysis, say: Words) -> Iterator[tuple[str, str]]:
