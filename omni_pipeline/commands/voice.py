@@ -1,4 +1,4 @@
-"""`voice`: a prompt cache from a clip, for `--voice` or for llama.cpp-omni."""
+"""`voice`: a prompt cache from a clip, for `--voice`."""
 
 from __future__ import annotations
 
