@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize, pad, silu
 
-from omni_pipeline.backends.builtin.kernels import PairedConv, mish
-from omni_pipeline.backends.builtin.layers import Conv, Norm, Target, Weights, attend, attention_mask, split_heads
+from omni_pipeline.backends.builtin.layers import Norm, Target, Weights, attend, attention_mask, split_heads
 from omni_pipeline.backends.builtin.slots import RECENT_FRAMES, Indexes, Slots
 from omni_pipeline.minicpm.bundle import MEL_BINS, Bundle
 
@@ -20,6 +19,11 @@ _GUIDANCE = 0.7
 def _modulated_norms(shift: Tensor, scale: Tensor) -> list[Norm]:
     """The modulation depends on the ODE step alone, so it folds into one norm for each step."""
     return [Norm(1 + gain, bias.clone(), 1e-6) for bias, gain in zip(shift, scale, strict=True)]
+
+
+def _mish(x: Tensor) -> Tensor:
+    """x tanh(ln(1 + e^x)) with one transcendental function in place of three: more calls, but quicker on a CPU."""
+    return x.addcdiv(x, x.exp().add_(1).square_().add_(1), value=-2)
 
 
 class _Block:
@@ -36,10 +40,9 @@ class _Block:
         self._qkv = weights.joined(*(weights.pair(f"attn.to_{name}", width, width) for name in "qkv"))
         self._query_norm, self._key_norm = (weights.norm(f"attn.{n}_norm", size, 1e-5, target.dtype) for n in "qk")
         self._out = weights.linear("attn.proj", width, width)
-        kind = PairedConv if target.tuned else Conv
-        self._conv1, self._conv2 = (kind(target, *weights.pair(f"conv.block.{n}", width, width, 3)) for n in (1, 6))
+        self._conv1, self._conv2 = (weights.conv(f"conv.block.{n}", width, width, 3) for n in (1, 6))
         self._conv_norm = weights.norm("conv.block.3", width, 1e-5)
-        self._mish = mish if target.tuned else torch.nn.functional.mish
+        self._mish = _mish if target.tuned else torch.nn.functional.mish
         self._widen, self._narrow = weights.linear("mlp.fc1", -1, width, "tanh"), weights.linear("mlp.fc2", width, -1)
 
     def __call__(

@@ -19,6 +19,7 @@ from omni_pipeline.runtime.placement import Placement
 Gelu = Literal["erf", "tanh"]
 ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 100
+_HIDDEN = -30_000.0  # fits float16; an infinity has given NaN in the NPU's fused attention
 _GELU_SLOPE, _GELU_CUBIC = torch.tensor(math.sqrt(8 / math.pi)), math.sqrt(8 / math.pi) * 0.044715
 
 
@@ -154,7 +155,7 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 
 def attention_mask(visible: Tensor, queries: int, dtype: torch.dtype) -> Tensor:
     """[keys] -> [queries, keys], to add to the scores. The NPU's attention refuses a mask of one row."""
-    return torch.where(visible, 0.0, -math.inf).to(dtype).expand(queries, -1).contiguous()
+    return torch.where(visible, 0.0, _HIDDEN).to(dtype).expand(queries, -1).contiguous()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
