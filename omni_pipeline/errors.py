@@ -19,3 +19,7 @@ class StageError(OmniError):
         self.stage = stage
         self.frame = frame
         self.__cause__ = cause
+
+
+class StalledError(StageError):
+    """A stage is stuck in code that cannot be stopped. The engine is of no use unless that code returns."""

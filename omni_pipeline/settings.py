@@ -121,6 +121,8 @@ class Settings(_Group):
     graph_capture: bool = False
     stages: Stages = Stages()
     event_queue: Int = Field(default=256, ge=1, le=65536)
+    max_lag: Float = Field(default=5, ge=0, le=60)  # seconds of live input in the engine; 0: never drop any
+    stall_timeout: Float | None = Field(default=None, ge=1)  # None: the limits of runtime/watchdog.py
 
     context: Int = Field(default=4096, ge=0, le=1_000_000)  # 0: the model's own
     seed: Int = Field(default=42, ge=0, lt=2**64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -13,7 +14,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from omni_pipeline import __version__
-from omni_pipeline.errors import OmniError
+from omni_pipeline.errors import OmniError, StalledError
 from omni_pipeline.text import one_line
 
 COMMANDS = {
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     name = top.parse_args(words[:1] or ["--help"]).command
     verbose = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's words may lie outside the terminal's encoding
     try:
         command = import_module(f"{__name__}.{name}")
         parser = _Parser(f"omni-pipeline {name}", description=COMMANDS[name], allow_abbrev=False)
@@ -57,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if verbose:
             traceback.print_exc()
         print(f"error: {one_line(str(error))}", file=sys.stderr)
+        if isinstance(error, StalledError):
+            _leave(1)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -70,7 +75,7 @@ def serve_main() -> int:
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        print(*map(one_line, self.format(record).split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
 def _show_logs(verbose: bool) -> None:
@@ -83,7 +88,11 @@ def _show_logs(verbose: bool) -> None:
 
 
 def exit_now(signal_number: int) -> NoReturn:
+    _leave(128 + signal_number)
+
+
+def _leave(code: int) -> NoReturn:
     """Leave without waiting for stage threads, which may be seconds deep in native code."""
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(128 + signal_number)
+    os._exit(code)

@@ -5,6 +5,7 @@ Each library is imported by the first stage that needs it, after that stage's th
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from omni_pipeline.minicpm.bundle import Bundle
@@ -14,6 +15,9 @@ from omni_pipeline.settings import Settings
 
 if TYPE_CHECKING:
     from omni_pipeline.backends.builtin.layers import Target
+
+# onnxruntime's own builds upload usage events and keep a device identifier, unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class BuiltinBackend:

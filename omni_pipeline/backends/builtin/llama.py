@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import llama_cpp
@@ -11,6 +12,7 @@ from gguf import GGMLQuantizationType
 
 from omni_pipeline.backends.builtin import llama_log
 from omni_pipeline.backends.builtin.llama_device import load_model
+from omni_pipeline.backends.tags import Tags
 from omni_pipeline.devices.ggml import check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
@@ -41,7 +43,8 @@ class LlamaDecoder:
         self.capacity = context or int(llama_cpp.llama_model_n_ctx_train(self._model))
 
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_batch, params.n_ubatch = self.capacity, _BATCH, min(micro_batch, _BATCH)
+        # llama.cpp cuts the batch down to the context, and aborts on a larger one.
+        params.n_ctx, params.n_batch, params.n_ubatch = max(self.capacity, _BATCH), _BATCH, min(micro_batch, _BATCH)
         params.type_k = params.type_v = GGMLQuantizationType[kv_cache.upper()]
         params.n_outputs_max = 1
         params.n_threads = params.n_threads_batch = placement.threads
@@ -74,10 +77,7 @@ class LlamaDecoder:
             raise
 
     def tokenize(self, text: str) -> list[int]:
-        data = text.encode(errors="replace")
-        tokens = (llama_cpp.llama_token * (len(data) + 1))()
-        count = llama_cpp.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), False, False)
-        return list(tokens[:count])
+        return [token for part in self._tags.split(text) for token in self._tokenize(part, special=False)]
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         return self._file.rows("token_embd.weight", tokens)
@@ -99,7 +99,10 @@ class LlamaDecoder:
     def forget(self, first: int, count: int) -> None:
         if not llama_cpp.llama_memory_seq_rm(self._memory, 0, first, first + count):
             raise OmniError(f"llama.cpp could not evict positions {first} to {first + count}")
-        llama_cpp.llama_memory_seq_add(self._memory, 0, first + count, -1, -count)
+        if first + count < self._length:  # on a model that cannot shift, even an empty shift aborts
+            if not llama_cpp.llama_memory_can_shift(self._memory):
+                raise OmniError("llama.cpp cannot slide this model's context")
+            llama_cpp.llama_memory_seq_add(self._memory, 0, first + count, -1, -count)
         self._length -= count
 
     def reset(self) -> None:
@@ -111,6 +114,17 @@ class LlamaDecoder:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
+
+    @cached_property
+    def _tags(self) -> Tags:
+        return Tags(self._file)
+
+    def _tokenize(self, data: bytes, special: bool) -> list[int]:
+        count = -len(data) - 1
+        while count < 0:  # it then says how much room it needs
+            tokens = (llama_cpp.llama_token * -count)()
+            count = llama_cpp.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), False, special)
+        return list(tokens[:count])
 
     def _read(self, pointer: Any, count: int, what: str) -> Floats:
         values = np.array(np.ctypeslib.as_array(pointer, (count,)))

@@ -21,11 +21,7 @@ class TextLlama(LlamaDecoder):
 
     def markup(self, text: str) -> list[int]:
         """Unlike `tokenize`, this takes the names of special tokens for those tokens."""
-        data = text.encode(errors="replace")
-        tokens = (llama_cpp.llama_token * (len(data) + 1))()
-        return list(
-            tokens[: llama_cpp.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), False, True)]
-        )
+        return self._tokenize(text.encode(errors="replace"), special=True)
 
     def piece(self, token: int, special: bool = False) -> bytes:
         """A control token has no text unless `special` asks for its name."""
@@ -43,7 +39,8 @@ class TextLlama(LlamaDecoder):
 
     @cached_property
     def control_names(self) -> list[str]:
-        return [self.name(n) for n in range(self._tokens) if llama_cpp.llama_vocab_is_control(self._vocabulary, n)]
+        controls = (n for n in range(self._tokens) if llama_cpp.llama_vocab_is_control(self._vocabulary, n))
+        return [*map(self.name, controls), *self._tags.names]
 
     @property
     def bos(self) -> int:

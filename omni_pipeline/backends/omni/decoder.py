@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from ctypes import byref, c_int
+from functools import cached_property
 
 import numpy as np
 from gguf import GGMLQuantizationType
 
 from omni_pipeline.backends.omni.library import Library, Module
+from omni_pipeline.backends.tags import Tags
 from omni_pipeline.devices.ggml import check_arrived, check_loadable, check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
@@ -36,7 +38,14 @@ class OmniDecoder(Module):
             raise
 
     def tokenize(self, text: str) -> list[int]:
-        data, count = text.encode(errors="replace"), c_int()
+        return [token for part in self._tags.split(text) for token in self._tokenize(part)]
+
+    @cached_property
+    def _tags(self) -> Tags:
+        return Tags(self._file)
+
+    def _tokenize(self, data: bytes) -> list[int]:
+        count = c_int()
         tokens = np.empty(len(data) + 1, np.int32)
         self._call("tokenize", data, len(data), tokens, byref(count))
         return [int(token) for token in tokens[: count.value]]
