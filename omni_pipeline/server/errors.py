@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.responses import JSONResponse
 
 from omni_pipeline.errors import ContextError, OmniError, StageError
@@ -12,6 +13,7 @@ from omni_pipeline.text import one_line
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found", 409: "conflict"}
 _LONGEST_MESSAGE = 500
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RequestError(OmniError):
@@ -42,9 +44,19 @@ def error_response(error: Exception) -> JSONResponse:
 
 
 class Wire(BaseModel):
-    """A JSON object from a client. Types are exact, and unknown fields are ignored."""
+    """A JSON object from a client. Types are exact; unknown and null fields are ignored."""
 
     model_config = ConfigDict(strict=True, extra="ignore", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _clean(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        for key, value in data.items():
+            if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+                raise ValueError(f"{key} holds half of a surrogate pair, which is not text")
+        return {key: value for key, value in data.items() if value is not None}
 
 
 W = TypeVar("W", bound=Wire)

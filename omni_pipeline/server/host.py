@@ -44,11 +44,12 @@ class Session:
     def renew(self, idle_s: float | None = None) -> None:
         """Unless this is called again in time, the next client may take the engine."""
         self._expires = time.monotonic() + (self._idle_s if idle_s is None else idle_s)
+        self._gives_way = idle_s == 0  # even while its stages are still at work
 
     @property
     def expired(self) -> bool:
         busy = self.live and not self.live.closed and any(self.live.conversation.queue_fill().values())
-        return time.monotonic() >= self._expires and not busy
+        return self._gives_way or (time.monotonic() >= self._expires and not busy)
 
     async def begin(self, options: Options, *, chat: bool = False) -> Live:
         """End the running conversation and start another."""
@@ -71,10 +72,14 @@ class Session:
 
     def close(self, reason: str = "client_closed") -> None:
         """The engine is free for another client as soon as this returns."""
-        self.reason = self.reason or reason
+        if self.closed.is_set():
+            return
+        self.reason = reason
         self.closed.set()
         if self.live:
             self.live.close()
+            if self.live.suspect:  # nobody watches the stages from here on
+                self._host.check()
 
     def __enter__(self) -> Self:
         return self
@@ -148,6 +153,13 @@ class Host:
             live.close()
         raise RequestError(409, f"the session was closed ({session.reason})")
 
+    def check(self) -> None:
+        """Find out whether the engine still works. Clients wait meanwhile."""
+        if self.state == "ok":
+            self.state = "checking"
+            self._settled.clear()
+            self._task = asyncio.create_task(self._check())
+
     def stop(self) -> None:
         """Take no more clients, and end the session."""
         if self.state != "dead":
@@ -203,13 +215,11 @@ class Host:
         self.metrics.failures.labels(error.stage).inc()
         if isinstance(error, StalledError):
             self._die(error)
-        elif self.state == "ok":
-            self.state = "checking"
-            self._settled.clear()
-            self._task = asyncio.create_task(self._check())
+        else:
+            self.check()
 
     async def _check(self) -> None:
-        """Was it that conversation, or is the engine broken? Put a little work through every stage."""
+        """Put a little work through every stage."""
         pictures = (np.zeros((56, 56, 3), np.uint8),) if "pictures" in self.engine.abilities else ()
         try:
             if "duplex" in self.engine.abilities:

@@ -68,6 +68,11 @@ class Live:
         """Whole frames pushed so far."""
         return self._samples // self._frame_samples
 
+    @property
+    def suspect(self) -> bool:
+        """A stage has been silent for long, though not yet for long enough to be given up."""
+        return self._stuck_s > self._stall_s / 10
+
     def observe(self, span: Span) -> None:
         """Called on the stages' threads."""
         self._spans.append(span)

@@ -56,7 +56,12 @@ class Duplex:
             await self._live.push(replace(frame, force_listen=number <= self._forced))
 
     async def _answer(self) -> None:
+        unsent: dict[str, float] = {}  # a decision to speak with no words has no delta, so its times go with the audio
         async for update in self._live.updates():
+            if isinstance(update.event, Decision) and update.event.state == "speak" and not update.event.text:
+                unsent |= {stage: ms + unsent.get(stage, 0) for stage, ms in update.ms.items()}
+            elif isinstance(update.event, Speech):
+                update, unsent = replace(update, ms=unsent | update.ms), {}
             if isinstance(update.event, Heard) and self._transcribe:
                 await self._link.send("input.transcript", text=update.event.text)
             for delta in self._order.add(update):

@@ -59,7 +59,6 @@ class Init(Wire):
         "voice.tts_ref_audio", "voice.tts_ref_audio_base64", "tts_ref_audio_base64", default=None
     )
     use_tts: bool | None = None
-    max_slice_nums: Slices = None
     config: Config | None = None
     transcribe: bool = False  # ours: also send what the user said, if the engine knows the words
 
@@ -68,7 +67,6 @@ class Init(Wire):
         chosen = {
             "system_prompt": self.system_prompt or None,
             "speech": self.use_tts if config.generate_audio else False,
-            "max_slices": self.max_slice_nums,
             "sampling.temperature": 0 if config.decode_mode == "greedy" else None,
         }
         settings = config.settings() | {name: value for name, value in chosen.items() if value is not None}

@@ -90,10 +90,10 @@ async def _serve(link: Link, host: Host, session: Session, init: Init) -> None:
     }
     notices = session.news(init.notices())
     await link.send("session.created", mode=init.mode, metrics=metrics(), engine=about, notices=notices)
-    await _until_closed(session, mode.tasks())
+    await until_closed(session, mode.tasks())
 
 
-async def _until_closed(session: Session, work: Iterable[Coroutine[Any, Any, None]]) -> None:
+async def until_closed(session: Session, work: Iterable[Coroutine[Any, Any, None]]) -> None:
     """Raise the first fault, unless it only follows from the closing."""
     tasks = [asyncio.create_task(each) for each in (*work, session.closed.wait())]
     try:

@@ -44,6 +44,7 @@ function showMetrics({ stage_ms = {}, wall_clock_ms, kv_cache_length }) {
   const longest = Math.max(1000, ...Object.values(stage_ms));
   for (const [name, ms] of Object.entries(stage_ms)) {
     const row = $(`stage-${name}`);
+    if (ms < 1 && row.lastChild.textContent !== "–") continue; // the tail of work that is already shown
     row.querySelector(".bar").style.width = `${(100 * ms) / longest}%`;
     row.lastChild.textContent = `${Math.round(ms)} ms`;
   }

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 from omni_pipeline import Decision, Finished, Frame, Message, Speech, Text
@@ -57,7 +58,7 @@ class Talk:
             await self.live.ask([message], max_tokens=max_tokens)
         except OmniError:
             self._reply = None
-            self._rounds.pop(frame, None)
+            await self._give_up([self._rounds.pop(frame)] if frame in self._rounds else [])
             raise
         self._asks = frame
         return self._events(reply)
@@ -102,8 +103,13 @@ class Talk:
         except Exception as error:
             _log.error("the conversation failed: %s", error_body(error)["message"])
             self._fail(error)
-            for folder in self._rounds.values():  # or Comni waits two minutes
-                await asyncio.gather(asyncio.to_thread(folder.flag), return_exceptions=True)
+            await self._give_up(list(self._rounds.values()))
+
+    async def _give_up(self, rounds: list[OutputDir]) -> None:
+        """Even a round that failed gets its flag, or Comni waits two minutes for it."""
+        for folder in rounds:
+            with suppress(OmniError):
+                await asyncio.to_thread(folder.flag)
 
     def _fail(self, error: Exception) -> None:
         self.error = self.error or error
