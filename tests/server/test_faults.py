@@ -1,6 +1,7 @@
 import asyncio
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,9 @@ from serving import Server, events_of, said, until
 from starlette.websockets import WebSocketDisconnect
 from websockets.exceptions import ConnectionClosed
 
+from omni_pipeline import Frame, Options, Settings, open_engine
 from omni_pipeline.server.backend import link
+from omni_pipeline.server.host import Host
 
 AT_ONCE = {"force_listen_count": 0}
 
@@ -76,7 +79,6 @@ def test_health_pings_and_break_answer_during_compute(server):
             assert server.post("decode").status_code == server.post("omni_init", media_type=2).status_code == 409
             server.ok("break", reason="duplex_stop")
         assert events_of(decode.result())[0]["is_listen"]
-    until(lambda: not server.metric("omni_queue_items"))
     with server.session() as client, holding(server, "apm") as held:
         for _ in range(20):
             client.append(quiet(1))
@@ -98,7 +100,6 @@ def test_a_failed_decode_is_a_500_and_the_next_conversation_works(server):
     server.init(**AT_ONCE)
     assert said(server.step(1, quiet(1)))
     server.ok("break", reason="duplex_stop")
-    until(lambda: not server.metric("omni_queue_items"))
     with server.session() as client:
         assert client.created["type"] == "session.created"
 
@@ -155,6 +156,28 @@ def test_a_dead_engine_ends_the_process(tiny, tmp_path, fault, cause):
             assert cause in client.through("session.closed")[-1]["diagnostic"]["message"]
         assert server.wait() == 1
         assert server.lines[-1].startswith("error: the vocoder stage failed") and cause in server.lines[-1]
+
+
+def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny):
+    async def abandon():
+        engine = open_engine(Settings(model=tiny, vision=False, speech=False))
+        host, release = Host(lambda: engine, stall_s=2), threading.Event()
+        host.open()
+        with await host.claim(60) as session:
+            live = await session.begin(Options())
+            engine._recipe.nodes[0].stage.process = lambda _: iter(release.wait, True)
+            await live.push(Frame(quiet(1)))
+            reading = asyncio.ensure_future(anext(live.updates(), None))
+            while not live.suspect:
+                await asyncio.sleep(0.02)
+        assert host.state == "checking"
+        await host.died.wait()
+        release.set()
+        await reading
+        await host.close()
+        return host
+
+    assert "no progress" in str(asyncio.run(abandon()).failure)
 
 
 def test_sigterm_tells_the_client_and_frees_the_port_even_with_a_stage_stuck(tiny, tmp_path):
