@@ -67,10 +67,6 @@ def test_libraries_that_lack_a_function(refusal, tree, quick_shim):
     assert re.search("undefined.*vision_init.*028fb52", refusal("--backend", "omni", "--omni-root", tree))
 
 
-def test_quantising_on_load_is_refused(refusal, tree):
-    assert "needs the builtin backend" in refusal("--backend", "omni", "--omni-root", tree, "--llm-quant", "int8")
-
-
 def test_a_cpu_build_has_no_npu(refusal, tree, quick_shim):
     assert "build has no CANN backend" in refusal("--backend", "omni", "--omni-root", tree, "--device", "npu")
 

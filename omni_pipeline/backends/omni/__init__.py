@@ -10,7 +10,6 @@ from omni_pipeline.backends.omni.decoder import OmniDecoder
 from omni_pipeline.backends.omni.encoders import OmniAudio, OmniVision
 from omni_pipeline.backends.omni.library import Library
 from omni_pipeline.backends.omni.token2wav import OmniFlow, OmniVocoder
-from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
@@ -18,8 +17,6 @@ from omni_pipeline.settings import Settings
 
 class OmniBackend:
     def __init__(self, settings: Settings) -> None:
-        if settings.llm_quant:
-            raise OmniError("llm_quant needs the builtin backend: with omni, pass -m a file that is already quantised")
         self._settings = settings
         self._build = find_build(settings)
         self._shim = self._build.shim()  # now, so that a fault shows before any weights load
