@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--interval", type=int, nargs=2, metavar=("OURS", "PEER"), help="ms between frames")
     parser.add_argument("--ours", type=shlex.split, default=[], metavar="FLAGS", help="more flags for our side")
     args = parser.parse_args()
-    ours_ms, peer_ms = args.interval or ((12000, 20000) if args.pictures else (3500, 7000))
+    ours_ms, peer_ms = args.interval or ((14000, 20000) if args.pictures else (4000, 7500))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

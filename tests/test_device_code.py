@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_pipeline import OmniError, Settings
-from omni_pipeline.backends.builtin import BuiltinBackend
+from omni_pipeline.backends.builtin import BuiltinBackend, dit_torch
 from omni_pipeline.backends.builtin.flow import prompt_state
 from omni_pipeline.backends.builtin.layers import Target
 from omni_pipeline.minicpm.bundle import Bundle
@@ -104,13 +104,14 @@ def test_a_replayed_graph_gives_the_eager_result(tiny, graphs, drive, replays):
 
 
 def test_a_capture_that_fails_names_the_setting(tiny, graphs, monkeypatch):
-    monkeypatch.setattr(torch.nn.functional, "mish", lambda x: x * x.sum().item())
+    monkeypatch.setattr(dit_torch, "mish", lambda x: x * x.sum().item())
     with pytest.raises(OmniError, match="graph_capture=false"):
         outputs(flow, tiny, fixed_shapes=True)
 
 
-def test_nan_in_one_turn_does_not_reach_the_next(tiny):
-    module = BuiltinBackend(Settings(fixed_shapes=True)).flow(Bundle(tiny), Placement())
+@pytest.mark.parametrize("fixed", [False, True])
+def test_nan_in_one_turn_does_not_reach_the_next(tiny, fixed):
+    module = BuiltinBackend(Settings(fixed_shapes=fixed)).flow(Bundle(tiny), Placement())
     for _ in range(4):
         module.run([7] * 28, np.full((80, 50), np.nan, np.float32), False)
     module.reset()

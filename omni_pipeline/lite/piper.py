@@ -10,7 +10,7 @@ import onnx
 import onnx.utils
 from onnx import helper
 
-from omni_pipeline.backends.builtin.onnx_ops import open_session
+from omni_pipeline.backends.builtin.onnx_graph import open_session
 from omni_pipeline.events import Floats
 from omni_pipeline.lite.models import Models, read_json, reading
 

@@ -27,7 +27,7 @@ class SpeechDetector:
     """The probability that a step holds speech. Quiet input is raised first."""
 
     def __init__(self, threads: int) -> None:
-        from omni_pipeline.backends.builtin.onnx_ops import open_session
+        from omni_pipeline.backends.builtin.onnx_graph import open_session
 
         # Importing the package would set torch's thread count, so only its model file is used.
         model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")

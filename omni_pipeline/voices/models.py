@@ -64,7 +64,7 @@ def speaker_vector(folder: Path, samples: Floats, threads: int, size: int) -> Fl
 
 def _run(path: Path, threads: int, *inputs: NDArray[Any]) -> NDArray[Any]:
     """Each model runs once for a voice, so neither stays in memory."""
-    from omni_pipeline.backends.builtin.onnx_ops import open_session
+    from omni_pipeline.backends.builtin.onnx_graph import open_session
 
     try:
         session = open_session(str(path), threads)

@@ -36,7 +36,7 @@ class _Network:
         return padded, start, mel, *self._dit.plan(2 * sounded), *self._encoder.plan(sounded)
 
     def _window(self, codes: Tensor, noise: Tensor, mel: Tensor | None, *plans: Any) -> Tensor:
-        return self._dit(noise, self._encoder(codes, *plans[4:]), mel, *plans[:4]).T
+        return self._dit(noise, self._encoder(codes, *plans[3:]), mel, *plans[:3]).T
 
 
 class TorchFlow(_Network):

@@ -1,28 +1,13 @@
-"""`hift.Ops` as an ONNX graph, built in memory and run by onnxruntime on the CPU."""
+"""`hift.Ops` as an ONNX graph."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
-from onnx import helper, numpy_helper
 
+from omni_pipeline.backends.builtin.onnx_graph import OnnxGraph
 from omni_pipeline.events import Floats
-
-_OPSET, _IR_VERSION = 17, 8
-
-
-def open_session(model: bytes | str, threads: int) -> Any:
-    """A session with a pool of its own. The pool's threads inherit the calling thread's CPU mask."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads  # stating it also stops onnxruntime from pinning by its own rule
-    options.inter_op_num_threads = 1
-    options.log_severity_level = 4  # failures come as exceptions
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 class OnnxOps:
@@ -30,13 +15,14 @@ class OnnxOps:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._graph = onnx.GraphProto(name="network")
+        self._graph = OnnxGraph()
+        self._node = self._graph.node
+        self._inputs: list[str] = []
 
     def input(self, channels: int) -> str:
-        name = f"input{len(self._graph.input)}"
-        shape: list[int | str] = [1, channels, 1, f"{name}_time"]
-        self._graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
-        return name
+        name = f"input{len(self._inputs)}"
+        self._inputs.append(name)
+        return self._graph.input(name, [1, channels, 1, f"{name}_time"])
 
     def conv(self, x: str, weight: Floats, bias: Floats, *, stride: int, padding: int, dilation: int) -> str:
         shape = {"strides": [1, stride], "pads": [0, padding] * 2, "dilations": [1, dilation]}
@@ -56,24 +42,11 @@ class OnnxOps:
         return self._node("Pad", x, pads, mode="reflect")
 
     def compile(self, output: str, examples: Sequence[Sequence[Floats]] = ()) -> Callable[..., Floats]:
-        self._graph.output.append(helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None))
-        model = helper.make_model(self._graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
-        session = open_session(model.SerializeToString(), self._threads)
-        names = [each.name for each in self._graph.input]
+        self._graph.output(output)
+        session, names = self._graph.open(self._threads), self._inputs
 
         def run(*inputs: Floats) -> Floats:
             feed = {name: each[None, :, None] for name, each in zip(names, inputs, strict=True)}
             return np.asarray(session.run(None, feed)[0][0, :, 0])
 
         return run
-
-    def _node(self, operator: str, *operands: str | Floats, **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._constant(each) for each in operands]
-        output = f"value{len(self._graph.node)}"
-        self._graph.node.append(helper.make_node(operator, names, [output], **attributes))
-        return output
-
-    def _constant(self, values: Floats) -> str:
-        name = f"constant{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(values, name))
-        return name
