@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from omni_pipeline.errors import OmniError
 
 _BLOCK = 1 << 22
 _SAMPLES = 64
+_QUIET_WAIT_S = 2
+
+_log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
@@ -37,8 +41,9 @@ def derived(source: Path, name: str, version: int, write: Callable[[Path], None]
         return path
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
+        with exclusively(Path(f"{path}.lock"), path):
             if not sealed():
+                partial.unlink(missing_ok=True)  # a killed run's child may still be writing to it
                 try:
                     write(partial)
                     partial.replace(path)
@@ -48,6 +53,21 @@ def derived(source: Path, name: str, version: int, write: Callable[[Path], None]
     except OSError as error:
         raise OmniError(f"cannot write {path}: {error.strerror or error}; XDG_CACHE_HOME moves the cache") from None
     return path
+
+
+@contextmanager
+def exclusively(lock_file: Path, target: Path) -> Iterator[None]:
+    """One process at a time. A process that dies gives its turn up."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(_QUIET_WAIT_S)
+    except Timeout:
+        _log.info("waiting for another process before writing %s", target)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _fingerprint(source: Path) -> str:

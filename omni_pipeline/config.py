@@ -69,12 +69,16 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def _check(choice: Choice) -> None:
     names = setting_names()
+    if choice.name in _PATHS and "\0" in str(choice.value):
+        raise OmniError(f"{choice.origin}: {choice.name} holds a null character")
     if choice.name not in names:
         raise OmniError(f"{choice.origin}: unknown setting {choice.name}{_suggestion(choice.name, names)}")
     try:
         Settings().changed({choice.name: choice.value})
     except ValidationError as error:
         raise OmniError(f"{choice.origin}: {choice.name} {_reason(error)}, not {choice.value!r}") from None
+    except RuntimeError:  # from Path.expanduser
+        raise OmniError(f"{choice.origin}: {choice.name} names an unknown user's home: {choice.value}") from None
 
 
 def _reason(error: ValidationError) -> str:
@@ -91,7 +95,7 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[Choice]:
             raise OmniError(f"unknown environment variable {name}{_suggestion(name, VARIABLES)}")
     for variable, names in VARIABLES.items():
         value: object = environ.get(variable)
-        if variable == "OMNI_T2W_PROFILE" and str(value).isdigit():
+        if variable == "OMNI_T2W_PROFILE" and str(value).isdecimal():
             value = int(str(value)) > 0  # llama.cpp-omni's users set levels here
         if value not in (None, ""):
             yield from (Choice(name, value, variable) for name in names)
@@ -106,9 +110,9 @@ def _from_file(path: Path) -> Iterator[Choice]:
         raise OmniError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise OmniError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise OmniError(f"{path}: not valid TOML: {error}") from None
-    version = tree.get("version", CONFIG_VERSION)
+    version = next((value for name, value in tree.items() if name.lower() == "version"), None)
     if isinstance(version, int) and version > CONFIG_VERSION:
         raise OmniError(f"{path}: config version {version} needs a newer omni_pipeline (this reads {CONFIG_VERSION})")
     seen: set[str] = set()
@@ -118,6 +122,6 @@ def _from_file(path: Path) -> Iterator[Choice]:
             raise OmniError(f"{path}: {name} is set twice")
         seen.add(name)
         if name in _PATHS and isinstance(value, str):
-            yield Choice(name, path.parent / Path(value).expanduser(), str(path))
+            yield Choice(name, Path(value) if value.startswith("~") else path.parent / value, str(path))
         else:
             yield Choice(name, value, str(path))

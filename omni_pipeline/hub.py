@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import logging
 import shutil
@@ -11,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
-from filelock import FileLock
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from omni_pipeline.cache import exclusively
 from omni_pipeline.errors import OmniError
 
 _ADVICE = "check the name and the network, or set HF_ENDPOINT to a mirror"
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ def reaching(repo: str, name: str, advice: str) -> Iterator[None]:
     except OmniError:
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            raise OmniError(f"cannot store {name} of {repo}: {error.strerror}") from error
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = error.__cause__ or error
         reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
@@ -72,7 +76,7 @@ def fetch(remote: RemoteFile, path: Path) -> None:
     """Continue an earlier attempt, which `hf_hub_download` cannot, and check the result before naming it."""
     partial = remote.partial(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.parent / ".download.lock"):
+    with exclusively(path.parent / ".download.lock", path):
         if not partial.exists() and remote.matches(path):  # another process was quicker
             return
         with reaching(remote.repo, remote.name, "run the command again to resume"), partial.open("ab") as file:

@@ -1,5 +1,7 @@
 import errno
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,3 +48,32 @@ def test_a_failed_write_leaves_nothing_to_be_mistaken_for_the_file(derive):
     with pytest.raises(OmniError, match="No space left on device; XDG_CACHE_HOME"):
         derived(derive.source, "copy", 1, full_disk)
     assert derive().read_text() == "ONE"
+
+
+WRITER = """
+import logging, sys
+from pathlib import Path
+from omni_pipeline.cache import derived
+logging.basicConfig(stream=sys.stdout, level="INFO", format="%(message)s")
+def write(path):
+    with path.open("xb", 0) as file:
+        file.write(b"O")
+        file.write(input("writing\\n").encode())
+print(derived(Path(sys.argv[1]), "copy", 1, write).read_text())
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_second_process_waits_for_the_first_and_takes_over_if_that_is_killed(derive, killed):
+    command = [sys.executable, "-u", "-c", WRITER, derive.source]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as first:
+        assert first.stdout.readline() == "writing\n"
+        with subprocess.Popen(command, **pipes) as second:
+            assert second.stdout.readline().startswith("waiting for another process")
+            if killed:
+                first.kill()
+            else:
+                assert first.communicate("NE\n")[0] == "ONE\n"
+            assert second.communicate("NE\n")[0] == "writing\n" * killed + "ONE\n"
+    assert (derive().read_text(), derive.builds) == ("ONE", 0)

@@ -102,6 +102,21 @@ def test_a_bad_download_is_named_and_not_kept(hub, tmp_path, name, cause):
     assert (done.returncode, cause in line, list(tmp_path.glob(f"{name}*"))) == (1, True, [])
 
 
+def test_a_full_disk_is_named_and_the_download_resumes_from_a_hub_that_ignores_ranges(hub, tmp_path):
+    class Whole(Hub):
+        def do_GET(self):
+            del self.headers["Range"]
+            super().do_GET()
+
+    hub.files, hub.RequestHandlerClass = {"/a/b/big": os.urandom(1 << 20)}, Whole
+    words = (tmp_path, "--repo", "a/b", "--files", "big")
+    limited = ["sh", "-c", 'ulimit -f 512 && exec "$@"', "sh", *command(*words)]
+    done = subprocess.run(limited, env=hub.environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: cannot store big of a/b: File too large\n")
+    assert "resuming" in download(hub, *words).stdout
+    assert (tmp_path / "big").read_bytes() == hub.files["/a/b/big"]
+
+
 def test_a_small_repository_of_the_real_hub(cli, tmp_path):
     try:
         look_up("openai/whisper-tiny", "config.json")

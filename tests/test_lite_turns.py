@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from omni_pipeline import OmniError
 from omni_pipeline.lite.phrases import Phrases
 from omni_pipeline.lite.playback import Reply
-from omni_pipeline.lite.turns import STEP, Began, Said, Utterances
+from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, Utterances
 
 
 def found(*runs):
@@ -59,3 +60,10 @@ def test_only_speech_that_was_made_and_played_counts_as_heard():
     assert not reply.over
     assert reply.play(1000) == " cccc"
     assert reply.over
+
+
+def test_nan_from_the_speech_detector_is_never_taken_for_silence():
+    detector = SpeechDetector(1)
+    detector._state[:] = np.nan
+    with pytest.raises(OmniError, match="NaN or infinity in the speech detector"):
+        detector(np.zeros(STEP, np.float32))

@@ -9,6 +9,7 @@ from importlib.metadata import distribution
 import numpy as np
 
 from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.sampling import finite
 
 STEP = 512  # samples: 32 ms. The counts below are in steps.
 _CONFIRM = 7  # of speech, before it counts as talking; a cough or a click stays under it
@@ -46,7 +47,7 @@ class SpeechDetector:
         gain = np.float32(max(_LEVEL / self._peak, 1))
         feed = {"input": window[None] * gain, "state": self._state, "sr": np.array(INPUT_RATE)}
         probability, self._state = self._session.run(None, feed)
-        return float(probability[0, 0])
+        return float(finite(probability, "the speech detector's output")[0, 0])
 
 
 @dataclass(frozen=True)

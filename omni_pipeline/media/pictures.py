@@ -20,6 +20,7 @@ from omni_pipeline.framing import MAX_PIXELS, check_picture_size
 from omni_pipeline.media.container import check_start, open_media
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none of these runs another program
+_DECODER_THREADS = 2  # FFmpeg would start one for each CPU, beside the stages' own
 
 
 def read_picture(path: Path) -> Picture:
@@ -76,7 +77,10 @@ def video_pictures(path: Path, name: object) -> Iterator[Picture]:
 
 
 def _video_frames(container: av.container.InputContainer, stream: av.VideoStream | None) -> Iterator[av.VideoFrame]:
-    for packet in container.demux(stream) if stream else ():
+    if stream is None:
+        return
+    stream.codec_context.thread_count = _DECODER_THREADS
+    for packet in container.demux(stream):
         try:
             yield from packet.decode()
         except av.error.InvalidDataError:

@@ -77,6 +77,8 @@ def check_length(seconds: float, longest_s: float, name: object) -> None:
 
 
 def _to_float(frame: av.AudioFrame) -> Floats:
+    if frame.format.name.startswith("s64"):  # av has no array type for these
+        (frame,) = av.AudioResampler("dblp", frame.layout, frame.sample_rate).resample(frame)
     values = frame.to_ndarray()
     if not frame.format.is_planar:
         values = values.reshape(frame.samples, -1).T
