@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from omni_pipeline.conversation import Conversation
     from omni_pipeline.engine import Engine, open_engine
     from omni_pipeline.errors import ContextError, OmniError
-    from omni_pipeline.events import Decision, Finished, Frame, Heard, Message, Speech, Text
+    from omni_pipeline.events import Decision, Dropped, Finished, Frame, Heard, Message, Speech, Text
     from omni_pipeline.media.recording import Recording
     from omni_pipeline.options import Options
     from omni_pipeline.runtime.stage import Event, Interrupted
@@ -23,6 +23,7 @@ __all__ = [
     "ContextError",
     "Conversation",
     "Decision",
+    "Dropped",
     "Engine",
     "Event",
     "Finished",
@@ -47,7 +48,7 @@ _HOMES = {
     "conversation": ("Conversation",),
     "engine": ("Engine", "open_engine"),
     "errors": ("ContextError", "OmniError"),
-    "events": ("Decision", "Finished", "Frame", "Heard", "Message", "Speech", "Text"),
+    "events": ("Decision", "Dropped", "Finished", "Frame", "Heard", "Message", "Speech", "Text"),
     "media.recording": ("Recording",),
     "options": ("Options",),
     "runtime.stage": ("Event", "Interrupted"),

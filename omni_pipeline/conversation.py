@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.events import INPUT_RATE, Frame
+from omni_pipeline.events import INPUT_RATE, Dropped, Frame
 from omni_pipeline.framing import Framer
 from omni_pipeline.inputs import Opening, Step
+from omni_pipeline.overload import Gate
 from omni_pipeline.recipe import Recipe
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.timeline import Span
@@ -29,15 +30,23 @@ class Conversation(Session):
         super().__init__(run, recipe, opening, observer)
         self._framer = Framer(recipe.frame_samples)
         self._pace_ms: float | None = None  # between frames; None while the input keeps its own time
+        self._gate = Gate(run, recipe.frame_samples / INPUT_RATE, self._settings.max_lag)
+        self._dropped = 0
 
-    def push(self, frame: Frame) -> None:
-        """Add input of any length. Waits while the first queues are full; nothing is ever dropped."""
+    def push(self, frame: Frame, *, live: bool = False) -> None:
+        """Add input of any length. It waits while the first queues are full, and nothing is dropped.
+
+        `live` input is dropped instead, pictures first, when the engine is `max_lag` seconds behind real time.
+        """
         if frame.pictures and "pictures" not in self._recipe.abilities:
             raise OmniError(f"this {self._recipe.name} engine has no vision, so it cannot take pictures")
         if frame.text:
             self._require("typing")
         for whole in self._framer.add(frame):
-            self._send(whole)
+            if live and self._settings.max_lag:
+                self._send_live(whole)
+            else:
+                self._send(whole)
 
     def end(self, finish_reply: bool = True) -> None:
         """There is no more input. A reply under way is finished on silence, unless `finish_reply` is false."""
@@ -63,7 +72,8 @@ class Conversation(Session):
         def feed() -> None:
             try:
                 for frame in frames:
-                    self.push(frame if "pictures" in self._recipe.abilities else replace(frame, pictures=()))
+                    seen = frame if "pictures" in self._recipe.abilities else replace(frame, pictures=())
+                    self.push(seen, live=interval_ms is None)
                 self.end(finish_reply)
             except OmniError as error:
                 self._run.stop(error)
@@ -78,10 +88,26 @@ class Conversation(Session):
         """As for any session. A `force_listen_count` counts from the next frame."""
         super().change(settings)
         if "force_listen_count" in settings:
-            until = self._inputs + self._settings.force_listen_count
+            until = self._inputs - self._dropped + self._settings.force_listen_count
             self._settings = self._settings.changed({"force_listen_count": until})
 
-    def _send(self, frame: Frame) -> None:
+    def _send_live(self, frame: Frame) -> None:
+        self._start_clock()
+        pictures = len(frame.pictures)
+        verdict = self._gate.admit(self._inputs + 1, pictures > 0)
+        if verdict == "nothing" and not frame.text:  # typed words are never dropped
+            if frame.force_listen:
+                self.interrupt()
+            self._count_input(self._run.timeline.now())
+            self._dropped += 1
+            self._run.tell(Dropped(frame=self._inputs, pictures=pictures, samples=len(frame.sound)))
+            return
+        # The gate bounds what is inside, and a wait for room would only move the lag to the source.
+        self._send(frame if verdict == "whole" else replace(frame, pictures=()), wait=verdict == "nothing")
+        if verdict != "whole" and pictures:
+            self._run.tell(Dropped(frame=self._inputs, pictures=pictures, samples=0))
+
+    def _send(self, frame: Frame, wait: bool = True) -> None:
         self._start_clock()
         if self._pace_ms == 0 and self._recipe.input_is_clock:
             self._run.barrier(self._recipe.nodes[-1].name)
@@ -89,4 +115,4 @@ class Conversation(Session):
         due = self._inputs * self._pace_ms if self._pace_ms else self._run.timeline.now()
         self._run.sleep_until(due)
         step = Step(**vars(frame), settings=self._settings, cut=self._count_input(due))
-        self._run.push(step, self._inputs)
+        self._run.push(step, self._inputs, wait)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -39,8 +40,10 @@ class Engine:
         self.settings = settings
         self.abilities = recipe.abilities
         self._recipe = recipe
-        self._pipeline = Pipeline(recipe.nodes, settings.event_queue)
+        self._pipeline = Pipeline(recipe.nodes, settings.event_queue, settings.stall_timeout)
         share_process()
+        # Before it aborts, ggml would wait for gdb to walk the whole process, while a server still looks healthy.
+        os.environ.setdefault("GGML_NO_BACKTRACE", "1")
         began = time.perf_counter()
         try:
             with refuse_cpu_fallback():
@@ -49,6 +52,11 @@ class Engine:
             self.close()
             raise
         self._load_s = time.perf_counter() - began
+
+    @property
+    def stall(self) -> OmniError | None:
+        """Why no conversation can start, for as long as a stage is stuck in its own code."""
+        return self._pipeline.stall
 
     def describe(self) -> dict[str, Any]:
         """What is loaded and where it runs, as it appears in a report."""

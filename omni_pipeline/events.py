@@ -68,6 +68,14 @@ class Speech(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dropped(Event):
+    """A live frame lost its pictures, or all of itself, because the host is too slow."""
+
+    pictures: int
+    samples: int  # of sound. If any were lost, the frame gets no Decision
+
+
+@dataclass(frozen=True, kw_only=True)
 class Text(Event):
     """The next piece of a chat's reply, in whole characters."""
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from typing import Any
 
+from omni_pipeline.destination import REPLY, TIMING, TRANSCRIPT, Destination, writing
 from omni_pipeline.engine import Engine
-from omni_pipeline.errors import OmniError
-from omni_pipeline.events import Decision, Heard, Speech
+from omni_pipeline.events import Decision, Dropped, Heard, Speech
+from omni_pipeline.files import append_whole
 from omni_pipeline.media.wav import WavWriter
 from omni_pipeline.perf.host import describe_host, peak_memory_mb, versions
 from omni_pipeline.perf.ledger import Ledger, Record
@@ -23,44 +22,15 @@ from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.text import one_line
 
 REPORT_VERSION = 1
-REPLY, TRANSCRIPT, REPORT, TIMING, TRACE = FILES = (
-    "reply.wav",
-    "transcript.txt",
-    "perf_report.json",
-    "stage_timing.jsonl",
-    "trace.json",
-)
-_ARRAYS = ("frames", "audio_chunks", "interruptions", "stage_timing", "spans")
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OmniError(f"cannot write to {folder}: {error.strerror or error}") from None
-
-
-def check_destination(folder: Path, report: Path, inputs: Iterable[Path]) -> None:
-    """Refuse, before any model loads, a place that cannot be written or that holds an input."""
-    for place in {folder, report.parent}:
-        with _writing(place):
-            place.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=place).close()
-    others = [folder / name for name in FILES if name != REPORT]
-    if report.is_dir() or report.resolve() in [path.resolve() for path in others]:
-        raise OmniError(f"--out-json {report} is a folder, or another of the output files")
-    for path in inputs:
-        if any(path.exists() and output.exists() and path.samefile(output) for output in (*others, report)):
-            raise OmniError(f"{path} is an input, and would be overwritten: choose another -o")
+_ARRAYS = ("frames", "audio_chunks", "interruptions", "drops", "stage_timing", "spans")
 
 
 class Recorder:
     """The speech, the transcript and the stage timings are valid after every event; `close` writes the rest."""
 
-    def __init__(self, engine: Engine, folder: Path, report: Path, interval_ms: int, spans: deque[Span]) -> None:
+    def __init__(self, engine: Engine, destination: Destination, interval_ms: int, spans: deque[Span]) -> None:
         """The stages append to `spans`; the work on them is left to the thread that calls `record`."""
-        self._folder, self._report, self._interval_ms = folder, report, interval_ms
+        self._destination, self._interval_ms = destination, interval_ms
         self._settings = engine.settings
         self._engine: dict[str, Any] = engine.describe()
         self._arrived = spans
@@ -68,22 +38,20 @@ class Recorder:
         self._trace = Trace(self._engine["stages"])
         self._turn_start = (-1, 0)  # the latest turn with speech, and its first sample in the file
         self._line: object = None  # whose turn the transcript's open line is
-        self._files = ExitStack()
-        with _writing(folder):
-            for stale in (report, folder / TRACE):
-                stale.unlink(missing_ok=True)
-            self._wav = WavWriter(self._files.enter_context((folder / REPLY).open("w+b")), self._engine["output_rate"])
-            self._transcript = self._files.enter_context((folder / TRANSCRIPT).open("w", encoding="utf-8"))
-            self._timing = self._files.enter_context((folder / TIMING).open("w", encoding="utf-8"))
-            self._arrays = {name: Spool(folder) for name in _ARRAYS}
-            self._events = Spool(folder)
-            for row in self._trace.header():
-                self._events.add(row)
+        self._unwritten = {TRANSCRIPT: "", TIMING: ""}
+        with writing(destination.folder), ExitStack() as files:
+            self._streams = files.enter_context(destination.begin())
+            self._wav = WavWriter(self._streams[REPLY], self._engine["output_rate"])
+            self._arrays = {name: files.enter_context(closing(Spool(destination.folder))) for name in _ARRAYS}
+            self._events = files.enter_context(closing(Spool(destination.folder)))
+            self._files = files.pop_all()
+        for row in self._trace.header():
+            self._events.add(row)
 
     def record(self, event: Event) -> Record | None:
         """Write an event down, and return its record in the perf report."""
         record = None
-        with _writing(self._folder):
+        with writing(self._destination.folder):
             self._take_spans()
             if isinstance(event, Decision):
                 record = self.ledger.decision(event)
@@ -93,6 +61,8 @@ class Recorder:
                 self._transcribe("user", event.turn, event.text)
             elif isinstance(event, Interrupted):
                 self._cut(event)
+            elif isinstance(event, Dropped):
+                self._arrays["drops"].add(self.ledger.drop(event))
             elif isinstance(event, Speech):
                 if event.turn != self._turn_start[0]:
                     self._turn_start = event.turn, self._wav.length
@@ -100,17 +70,33 @@ class Recorder:
                 self._wav.append(event.samples)
                 self._arrays["audio_chunks"].add(record)
                 self._time(timing)
-            for file in (self._transcript, self._timing):
-                file.flush()
+            self._write_lines()
+            for spool in (*self._arrays.values(), self._events):
+                spool.spill()
         return record
 
     def close(self, outcome: Mapping[str, object]) -> None:
         """`outcome` says what the input was and how the run ended."""
-        with _writing(self._folder), self._files:
+        with writing(self._destination.folder), self._files:
             self._take_spans()
-            self._transcript.write("\n" * (self._line is not None))
-            write_json(self._report, {"meta": self._meta(), "omni_pipeline": self._run(outcome), **self._arrays})
-            write_json(self._folder / TRACE, {"displayTimeUnit": "ms", "traceEvents": self._events})
+            self._unwritten[TRANSCRIPT] += "\n" * (self._line is not None)
+            report = {"meta": self._meta(), "omni_pipeline": self._run(outcome), **self._arrays}
+            try:
+                write_json(self._destination.report, report)
+            except OSError:
+                self._events.close()  # on a full disk, the trace gives its room to the report
+                write_json(self._destination.report, report)
+                raise
+            for spool in self._arrays.values():
+                spool.close()
+            self._write_lines()
+            write_json(self._destination.trace, {"displayTimeUnit": "ms", "traceEvents": self._events})
+
+    def _write_lines(self) -> None:
+        for name, text in self._unwritten.items():
+            if text:
+                append_whole(self._streams[name], text.encode())
+                self._unwritten[name] = ""
 
     def _take_spans(self) -> None:
         while self._arrived:
@@ -133,16 +119,16 @@ class Recorder:
         self._arrays["interruptions"].add(record)
 
     def _time(self, record: Record) -> None:
-        self._timing.write(json.dumps(record) + "\n")
+        self._unwritten[TIMING] += json.dumps(record) + "\n"
         self._arrays["stage_timing"].add(record)
 
     def _transcribe(self, speaker: str, turn: int, text: str) -> None:
         text = one_line(text)
         if text.strip() and self._line != (speaker, turn):
-            self._transcript.write("\n" * (self._line is not None) + f"{speaker}: {text.lstrip()}")
+            self._unwritten[TRANSCRIPT] += "\n" * (self._line is not None) + f"{speaker}: {text.lstrip()}"
             self._line = (speaker, turn)
         elif self._line == (speaker, turn):
-            self._transcript.write(text)
+            self._unwritten[TRANSCRIPT] += text
 
     def _meta(self) -> Record:
         stages = self._engine["stages"]
@@ -163,6 +149,8 @@ class Recorder:
             **outcome,
             "frames_pushed": self.ledger.frames_pushed,
             "frames_done": self.ledger.frames_done,
+            "frames_dropped": self.ledger.frames_dropped,
+            "pictures_dropped": self.ledger.pictures_dropped,
             "speech_sha256": self._wav.sha256(),
             "peak_memory_mb": peak_memory_mb(),
             "settings": self._settings.model_dump(mode="json"),

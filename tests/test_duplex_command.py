@@ -12,6 +12,7 @@ import soundfile
 from helpers import REPLY, loud, quiet, write_wav
 from PIL import Image
 
+from omni_pipeline.destination import Destination
 from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.bundle import FILES, LLM_FILE
@@ -157,7 +158,8 @@ def test_a_file_that_differs_deep_inside_is_named(refused, linked_tiny, question
     ],
 )
 def test_a_bad_setting_is_named_and_earlier_output_is_kept(cli, refused, tiny, question, tmp_path, words, cause):
-    (tmp_path / "reply.wav").write_text("earlier")
+    with Destination(tmp_path, tmp_path / "perf_report.json", []).begin() as files:
+        files["reply.wav"].write(b"earlier")
     assert cause in refused("duplex", "-m", tiny, "--input", question, "-o", tmp_path, *words)
     assert (tmp_path / "reply.wav").read_text() == "earlier"
 
@@ -177,8 +179,10 @@ def test_a_stage_that_fails_leaves_valid_output(refused, tiny, question, tmp_pat
     assert (len(samples), report["omni_pipeline"]["status"]) == (92160, "failed")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_valid_partial_output(tiny, tmp_path, number):
+    if signal.getsignal(number) == signal.SIG_IGN and number == signal.SIGHUP:
+        pytest.skip("runs under nohup")
     recording = write_wav(tmp_path / "long.wav", loud(1), quiet(3000))
     command = [sys.executable, "-m", "omni_pipeline.duplex", "-m", tiny, "--input", recording, "-o", tmp_path]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

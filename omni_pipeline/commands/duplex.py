@@ -16,8 +16,9 @@ import numpy as np
 
 from omni_pipeline.commands import exit_now
 from omni_pipeline.commands.options import add_settings, read_settings, whole_number
-from omni_pipeline.commands.view import View, notice, print_engine, progress
+from omni_pipeline.commands.view import View, dropped, notice, print_engine, progress
 from omni_pipeline.conversation import Conversation
+from omni_pipeline.destination import REPORT, Destination
 from omni_pipeline.devices.peaks import watch_devices
 from omni_pipeline.engine import Engine, open_engine
 from omni_pipeline.errors import OmniError
@@ -27,9 +28,10 @@ from omni_pipeline.media.microphone import Microphone
 from omni_pipeline.media.recording import NumberedFrames, Recording
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.perf.summary import summary_lines
-from omni_pipeline.recorder import REPORT, Recorder, check_destination
+from omni_pipeline.recorder import Recorder
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.settings import Settings
+from omni_pipeline.text import one_line
 
 Source = Recording | NumberedFrames | Microphone
 SAMPLE = Path(__file__).parents[1] / "assets" / "question.wav"
@@ -54,20 +56,25 @@ def run(args: argparse.Namespace) -> int:
     source = _open_source(args, pictures=settings.vision and settings.model is not None)
     if settings.model:
         # Every file is checked, though the VPM is not loaded for an input without pictures.
-        Bundle(settings.model, settings.voice).check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
-    args.out_json = args.out_json or args.output / REPORT
-    check_destination(
-        args.output, args.out_json, [path for path in (args.input, args.image, settings.ref_audio) if path]
-    )
+        Bundle(settings.model, settings.voice).check(
+            vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps
+        )
+    inputs = [path for path in (args.input, args.image, settings.ref_audio) if path]
+    destination = Destination(args.output, args.out_json or args.output / REPORT, inputs)
     for text in _notices(settings, source):
         notice(text)
     with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
         print_engine(engine.describe())
-        signals = _converse(engine, source, args)
-        print(*summary_lines(args.out_json), f"files in {args.output}", sep="\n")
+        signals = _converse(engine, source, destination, args)
         if signals and not args.mic:
+            _summarise(destination)
             exit_now(signals[0])
+    _summarise(destination)  # it reads the whole report, so the models' memory is freed first
     return 0
+
+
+def _summarise(destination: Destination) -> None:
+    print(*map(one_line, [*summary_lines(destination.report), f"files in {destination.folder}"]), sep="\n")
 
 
 def _open_source(args: argparse.Namespace, pictures: bool) -> Source:
@@ -96,12 +103,12 @@ def _notices(settings: Settings, source: Source) -> Iterator[str]:
         yield "vision is off, so the input's pictures are not used"
 
 
-def _converse(engine: Engine, source: Source, args: argparse.Namespace) -> list[int]:
+def _converse(engine: Engine, source: Source, destination: Destination, args: argparse.Namespace) -> list[int]:
     """Return the signals that ended the conversation early. The files are written however it ends."""
     spans: deque[Span] = deque()
     outcome: dict[str, object] = {"status": "interrupted"}
     with engine.start(spans.append) as conversation, _stop_on_signal(conversation) as signals:
-        recorder = Recorder(engine, args.output, args.out_json, args.stream_interval, spans)
+        recorder = Recorder(engine, destination, args.stream_interval, spans)
         view = View(engine.describe(), recorder.ledger, conversation.queue_fill, engine.settings.t2w_profile)
         try:
             with ExitStack() as stack:
@@ -119,7 +126,11 @@ def _converse(engine: Engine, source: Source, args: argparse.Namespace) -> list[
             raise
         finally:
             conversation.close()
+            if isinstance(source, Microphone):
+                outcome["microphone_overflows"] = source.overflows
             recorder.close(outcome)
+    if recorder.ledger.frames_dropped or recorder.ledger.pictures_dropped:
+        notice(dropped(recorder.ledger))
     if isinstance(source, Microphone) and source.overflows:
         notice(f"the microphone lost sound {source.overflows} times, because this host was too busy")
     return signals
@@ -156,7 +167,8 @@ def _stop_on_signal(conversation: Conversation) -> Iterator[list[int]]:
         # The handler may have cut into code that holds a queue's lock, so it takes none itself.
         threading.Thread(target=conversation.close, daemon=True).start()
 
-    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
+    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
     try:
         yield received
     finally:

@@ -11,7 +11,8 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from omni_pipeline.events import INPUT_RATE, Decision, Heard, Speech
+from omni_pipeline.events import INPUT_RATE, Decision, Dropped, Heard, Speech
+from omni_pipeline.overload import overload_notice
 from omni_pipeline.perf.ledger import Ledger, Record
 from omni_pipeline.runtime.placement import format_cpus
 from omni_pipeline.runtime.stage import Event, Interrupted
@@ -39,6 +40,10 @@ def print_engine(engine: Mapping[str, Any]) -> None:
         print(f"  {name:8}{stage['device']}, threads {stage['threads']}{pinned}, queue {stage['queue']}", flush=True)
 
 
+def dropped(ledger: Ledger) -> str:
+    return f"dropped {ledger.frames_dropped} of {ledger.frames_pushed} frames, and {ledger.pictures_dropped} pictures"
+
+
 class View:
     """Finished turns scroll by as lines. On a terminal, the open one and the gauges stand below them."""
 
@@ -48,6 +53,7 @@ class View:
         self._frame_s, self._rate = engine["frame_samples"] / INPUT_RATE, engine["output_rate"]
         self._console = Console(markup=False, emoji=False, highlight=False) if sys.stdout.isatty() else None
         self._state, self._seconds, self._turn, self._text = "listen", 0.0, -1, ""
+        self._told: set[str] = set()
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -68,6 +74,9 @@ class View:
         elif isinstance(event, Interrupted):
             self._end_turn()
             self._line("(interrupted)")
+        elif isinstance(event, Dropped) and (text := overload_notice(event)) not in self._told:
+            self._told.add(text)
+            notice(text)
         elif isinstance(event, Speech) and record and self._profile:
             times = f"flow {record['flow_ms']:.1f} ms, vocoder {record['vocoder_ms']:.1f} ms"
             self._line(f"token2wav for frame {event.frame}: {times}, {record['duration_s']:.2f} s of speech")
@@ -99,6 +108,8 @@ class View:
         status = Text.assemble(
             (f" {self._state:6} ", _STYLES[self._state]), f" {self._seconds:.1f} s   compute RTF {rtf}"
         )
+        if self._told:
+            status.append(f"   {dropped(self._ledger)}", "bold red")
         gauges = []
         for name, count in self._fill().items():
             filled = min(-(-_BAR * count // self._depths[name]), _BAR)

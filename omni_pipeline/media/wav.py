@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from omni_pipeline.events import Floats
+from omni_pipeline.files import append_whole
 
 _HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
 _MOST_BYTES = 0xFFFFFFFF - _HEADER.size  # past this, about a day, readers take the file's own length
@@ -20,8 +21,7 @@ class WavWriter:
         self.cut(0)
 
     def append(self, samples: Floats) -> None:
-        self._file.seek(_HEADER.size + 2 * self.length)
-        self._file.write((np.clip(samples, -1, 1) * 32767).astype("<i2").tobytes())
+        append_whole(self._file, (np.clip(samples, -1, 1) * 32767).astype("<i2").tobytes())
         self.cut(self.length + len(samples))
 
     def cut(self, length: int) -> None:

@@ -89,6 +89,6 @@ def _count_frames(report: Report, expected: int | None) -> FrameCounts:
     failed = sum(frame.total is None for frame in report.frames)
     done, pushed = len(numbers) - failed, report.own.get("frames_pushed") or 0
     # A stage that fails takes its frame with it, so that frame has no record.
-    failed += report.own.get("status") == "failed" and pushed > len(numbers)
+    failed += report.own.get("status") == "failed" and pushed - (report.own.get("frames_dropped") or 0) > len(numbers)
     meant = max(expected or 0, pushed, len(timed), max(numbers, default=0) - min([1, *numbers]) + 1)
     return FrameCounts(expected, done, failed, max(meant - done - failed, 0))

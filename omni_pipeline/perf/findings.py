@@ -64,6 +64,8 @@ def _ending(analysis: Analysis) -> Iterator[Finding]:
         yield finding("ended_early", done=frames.done, why=own.get("error") or own["status"])
     if frames.dropped:
         yield finding("dropped_frames", count=frames.dropped)
+    if count := own.get("pictures_dropped"):
+        yield finding("dropped_pictures", count=count)
     if frames.failed:
         yield finding("failed_frames", count=frames.failed)
 

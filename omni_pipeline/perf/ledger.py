@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from omni_pipeline.events import Decision, Speech
+from omni_pipeline.events import Decision, Dropped, Speech
 from omni_pipeline.runtime.timeline import Span
 
 Record = dict[str, Any]
@@ -31,7 +31,7 @@ class Ledger:
         self._tts_calls = self.samples_made = 0
         self.compute_ms = 0.0
         self._wav = (0, -1)  # the last chunk's frame, and its number within that frame
-        self.frames_pushed = self.frames_done = 0
+        self.frames_pushed = self.frames_done = self.frames_dropped = self.pictures_dropped = 0
 
     def span(self, span: Span) -> Record | None:
         """A `chunk` or `tts` record of stage_timing.jsonl, if this span completes one."""
@@ -69,8 +69,18 @@ class Ledger:
             "text_len": len(text),
             "text": text[:_TEXT_BYTES].decode(errors="ignore"),
         }
-        self._last_done_ms, self.frames_done = event.time_ms, event.frame
+        self._last_done_ms = event.time_ms
+        self.frames_done += 1
         return frame
+
+    def drop(self, event: Dropped) -> Record:
+        """An entry of `drops` in perf_report.json."""
+        self.pictures_dropped += event.pictures
+        if event.samples:
+            self.frames_dropped += 1
+            del self._pushed[event.frame]
+        lost = {"pictures": event.pictures, "samples": event.samples}
+        return {"t_ms": round(event.time_ms, 3), "frame": event.frame, **lost}
 
     def speech(self, event: Speech, first_sample: int) -> tuple[Record, Record]:
         """An audio chunk of perf_report.json, and its `t2w` record."""

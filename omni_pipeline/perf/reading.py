@@ -31,7 +31,7 @@ _KINDS: dict[tuple[type, ...], str] = {
     (list,): "a list",
 }
 _OWN_FIELDS = {
-    (int,): ("frames_expected", "frames_pushed", "frame_samples"),
+    (int,): ("frames_expected", "frames_pushed", "frames_dropped", "pictures_dropped", "frame_samples"),
     (str,): ("engine", "status"),
     (dict,): ("facts", "stages", "settings", "input", "host", "versions", "device_peaks"),
 }

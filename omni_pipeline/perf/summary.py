@@ -5,11 +5,20 @@ from __future__ import annotations
 from pathlib import Path
 
 from omni_pipeline.perf.analysis import Analysis, analyse
+from omni_pipeline.perf.findings import warnings
 from omni_pipeline.perf.reading import read_report
+from omni_pipeline.perf.show.words import Words
+
+_NONSENSE = ("stuck_output", "silent_audio")  # fast to make, so the figures beside them mean nothing
 
 
 def summary_lines(report: Path) -> list[str]:
     analysis = analyse(read_report(report))
+    say, voiding = Words("en"), (found for found in warnings(analysis) if found.code in _NONSENSE)
+    return [*_figures(analysis), *(say("warning", text=say.finding(found)) for found in voiding)]
+
+
+def _figures(analysis: Analysis) -> list[str]:
     (name, rtf), playback = analysis.rtf, analysis.playback
     if rtf is None or playback is None:
         return _without_speech(analysis)

@@ -24,14 +24,19 @@ class Channel(Generic[T]):
     def __init__(self, depth: int, lanes: int = 1) -> None:
         self._depth = depth
         self._lanes: list[deque[T]] = [deque() for _ in range(lanes)]
-        self._taken = 0
+        self._taken: list[T] = []
         self._closed = False
         self._changed = threading.Condition()
 
     def __len__(self) -> int:
         """Items that wait or are being worked on, in the fullest lane."""
         with self._changed:
-            return max(map(len, self._lanes)) + self._taken
+            return max(map(len, self._lanes)) + bool(self._taken)
+
+    def items(self) -> list[T]:
+        """Those of every lane, and those being worked on."""
+        with self._changed:
+            return [item for lane in (self._taken, *self._lanes) for item in lane]
 
     def put(self, item: T, lane: int = 0) -> None:
         with self._changed:
@@ -42,7 +47,7 @@ class Channel(Generic[T]):
     def wait_for_room(self, lane: int = 0, give_up: Callable[[], bool] = lambda: False) -> bool:
         """Return whether the caller had to wait. `give_up` is asked again after each `discard`."""
         with self._changed:
-            return self._wait(lambda: len(self._lanes[lane]) + self._taken < self._depth or give_up())
+            return self._wait(lambda: len(self._lanes[lane]) + bool(self._taken) < self._depth or give_up())
 
     def wait_until_idle(self) -> None:
         with self._changed:
@@ -51,12 +56,12 @@ class Channel(Generic[T]):
     def get(self) -> list[T]:
         with self._changed:
             self._wait(lambda: all(self._lanes))
-            self._taken = 1
-            return [lane.popleft() for lane in self._lanes]
+            self._taken = [lane.popleft() for lane in self._lanes]
+            return self._taken
 
     def done(self) -> None:
         with self._changed:
-            self._taken = 0
+            self._taken = []
             self._changed.notify_all()
 
     def discard(self, unwanted: Callable[[T], bool]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -12,6 +12,7 @@ from omni_pipeline.errors import OmniError, StageError
 from omni_pipeline.runtime.channel import Channel, Closed
 from omni_pipeline.runtime.stage import Drain, Event, Interrupted, Lap, Node
 from omni_pipeline.runtime.timeline import Timeline
+from omni_pipeline.runtime.watchdog import Pulse
 
 
 class _Mark(Enum):
@@ -50,12 +51,20 @@ class Run:
         self._error: OmniError | None = None
         self.over = False
 
-    def push(self, payload: object, frame: int) -> None:
+    def push(self, payload: object, frame: int, wait: bool = True) -> None:
         """Hand every first stage the same input, then wait until each has room for the next."""
         try:
             self._feed(payload, frame)
-            for inlet in self._inlets:
+            for inlet in self._inlets if wait else ():
                 inlet.wait_for_room()
+        except Closed:
+            raise self._why_over() from None
+
+    def tell(self, event: Event) -> None:
+        """Add an event that no stage made."""
+        try:
+            self._events.put(replace(event, time_ms=self.timeline.now()))
+            self._events.wait_for_room()
         except Closed:
             raise self._why_over() from None
 
@@ -110,44 +119,56 @@ class Run:
         if self._error:
             raise self._error
 
-    def sleep_until(self, time_ms: float) -> None:
-        """Wait for a moment on the timeline, or for the conversation to be over."""
+    def sleep_until(self, time_ms: float, sooner: Callable[[], bool] = lambda: False) -> None:
+        """Wait for a moment on the timeline, or for the end. `sooner` is asked whenever a stage finishes an item."""
         with self._state:
-            self._state.wait_for(lambda: self.over, (time_ms - self.timeline.now()) / 1000)
+            self._state.wait_for(lambda: self.over or sooner(), (time_ms - self.timeline.now()) / 1000)
 
     def fill(self) -> dict[str, int]:
         return {name: len(queue) for name, queue in self._queues.items()}
 
-    def serve(self, node: Node) -> None:
+    def backlog(self, first_stages: bool = False) -> set[int]:
+        """The frames on which some stage still has work to do."""
+        queues = self._inlets if first_stages else self._queues.values()
+        return {work.frame for queue in queues for work in queue.items()}
+
+    def serve(self, node: Node, pulse: Pulse) -> None:
         """The stage's loop, for its own thread. It returns when the conversation is over."""
         queue, seen_epoch, frame = self._queues[node.name], 0, 0
         try:
             while True:
+                pulse.rest()
                 inputs = queue.get()
                 work = inputs[0]
                 frame, epoch = work.frame, self._epoch
+                pulse.begin(frame)
                 if epoch != seen_epoch:
                     node.stage.interrupt()
                     seen_epoch = epoch
                 if work.payload is _Mark.END:
-                    self._drive(node, node.stage.finish(), frame, epoch, "flushed")
+                    self._drive(node, pulse, node.stage.finish(), frame, epoch, "flushed")
                 if isinstance(work.payload, _Mark):
                     queue.done()
                     self._pass_mark(node, work)
                     continue
                 if not node.perishable or work.epoch == epoch:
                     self.timeline.record(node.name, "wait", frame, max(each.queued_ms for each in inputs))
-                    self._drive(node, node.stage.process(*(each.payload for each in inputs)), frame, epoch)
+                    self._drive(node, pulse, node.stage.process(*(each.payload for each in inputs)), frame, epoch)
                 queue.done()
+                with self._state:
+                    self._state.notify_all()
         except Closed:
             pass
         except BaseException as error:
             self.stop(StageError(node.name, frame, error))
 
-    def _drive(self, node: Node, results: Iterator[object], frame: int, epoch: int, last: str = "end") -> None:
+    def _drive(
+        self, node: Node, pulse: Pulse, results: Iterator[object], frame: int, epoch: int, last: str = "end"
+    ) -> None:
         """Run a stage's generator, timing its own code apart from the handing on."""
         start = self.timeline.now()
         for result in results:
+            pulse.rest()
             self.timeline.record(
                 node.name, "compute", frame, start, result.name if isinstance(result, Lap) else "result"
             )
@@ -161,6 +182,7 @@ class Run:
                 self._hand_on(node, result, frame, epoch)
             if node.perishable and epoch != self._epoch:
                 return
+            pulse.begin(frame)
             start = self.timeline.now()
         self.timeline.record(node.name, "compute", frame, start, last)
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from statistics import fmean
 
 from omni_pipeline.config import VARIABLES, flatten
+from omni_pipeline.destination import TRANSCRIPT
 from omni_pipeline.errors import OmniError
 from omni_pipeline.perf.analysis import Analysis, analyse
 from omni_pipeline.perf.reading import read_report
-from omni_pipeline.recorder import TRANSCRIPT
 from omni_pipeline.settings import CONFIG_VERSION, Settings
 
 

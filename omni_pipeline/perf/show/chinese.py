@@ -67,6 +67,7 @@ WORDS = {
     "warning": "警告：{text}",
     "ended_early": "运行在 {done} 帧后提前终止：{why}",
     "dropped_frames": "{count} 帧被丢弃或没有结果，未计入任何指标",
+    "dropped_pictures": "主机太慢，丢弃了 {count} 张图片，这些帧的开销因此偏低",
     "failed_frames": "{count} 帧失败，未计入任何指标",
     "never_speaks": "模型从未说话，流水线中开销大的一半没有测到",
     "never_listens": "除强制聆听外，模型从未聆听。说个不停会让 RTF 显得更好",

@@ -70,6 +70,7 @@ WORDS = {
     "warning": "warning: {text}",
     "ended_early": "The run died early, after {done} frames: {why}",
     "dropped_frames": "Frames dropped or never answered: {count}. No figure counts them",
+    "dropped_pictures": "Pictures dropped because the host was too slow: {count}. Their frames cost less",
     "failed_frames": "Frames that failed: {count}. No figure counts them",
     "never_speaks": "The model never speaks, so the costly half of the pipeline was not measured",
     "never_listens": "The model never listens unless forced to. Endless talk flatters the RTF",
