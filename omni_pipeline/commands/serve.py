@@ -46,8 +46,6 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     folders = "another folder in which clients may name files (OMNI_SERVER_ALLOW_PATHS)"
     add("--allow-path", type=Path, action="append", default=[], metavar="DIR", help=folders)
     add("--allow-origin", action="append", default=[], metavar="URL", help="another web page that may use the server")
-    stall = "seconds without progress after which the engine counts as dead (default: 120)"
-    add("--stall-timeout", type=whole_number, default=120, metavar="S", help=stall)
     add_settings(parser)
     group = parser.add_argument_group("llama-omni-server's names for settings")
     for flags, name in _LLAMA_FLAGS.items():
@@ -58,8 +56,6 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = _settings(args)
     access = _access(args, settings)
-    if not args.stall_timeout:
-        raise OmniError("--stall-timeout should be 1 or more")
     listener = listen(_address(args.host, access), args.port)
     address, port = listener.getsockname()[:2]
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
@@ -71,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"ready: open {url} to talk", flush=True)
         return engine
 
-    asyncio.run(_serve_and_exit(Host(load, args.stall_timeout), access, listener, args.verbose))
+    asyncio.run(_serve_and_exit(Host(load), access, listener, args.verbose))
 
 
 async def _serve_and_exit(host: Host, access: Access, listener: socket.socket, verbose: bool) -> NoReturn:
