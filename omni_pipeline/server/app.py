@@ -19,6 +19,7 @@ from omni_pipeline.server.access import Access, Guard
 from omni_pipeline.server.backend.routes import backend_router
 from omni_pipeline.server.errors import RequestError, error_body, error_response
 from omni_pipeline.server.host import Host
+from omni_pipeline.server.openai.routes import openai_router
 from omni_pipeline.server.stream.routes import stream_router
 
 _PAGE = Path(__file__).parent / "page"
@@ -41,6 +42,7 @@ def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
     for kind in (OmniError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     app.include_router(backend_router(host))
+    app.include_router(openai_router(host))
     if files:
         app.include_router(stream_router(host, access))
     app.mount("/page", StaticFiles(directory=_PAGE))

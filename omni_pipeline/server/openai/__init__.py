@@ -1,0 +1,1 @@
+"""OpenAI's protocols on `Engine.chat`: models, chat completions and Realtime."""

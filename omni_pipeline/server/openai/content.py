@@ -1,0 +1,55 @@
+"""Sound and pictures as OpenAI's clients send and expect them."""
+
+from __future__ import annotations
+
+import base64
+import io
+
+import av
+import numpy as np
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.events import Floats, Picture
+from omni_pipeline.server import media
+
+PCM_RATE = 24_000  # of "pcm16" and "audio/pcm", and of every engine's speech
+_FILES = {  # container and codec
+    "wav": ("wav", "pcm_s16le"),
+    "flac": ("flac", "flac"),
+    "mp3": ("mp3", "libmp3lame"),
+    "opus": ("ogg", "libopus"),
+    "aac": ("adts", "aac"),
+}
+
+
+def read_image(url: str, what: str, budget: media.PixelBudget) -> Picture:
+    if not url.startswith("data:"):
+        raise OmniError(f"{what} should be a data: URL; this server fetches nothing and opens no path")
+    return budget.take(media.decode_picture(url, what))
+
+
+def read_sound_file(text: str, what: str) -> Floats:
+    with media.uploaded(text, what) as path:
+        return media.read_sound(path, media.LONGEST_MESSAGE_S)
+
+
+def read_pcm(text: str, what: str) -> Floats:
+    """Still at `PCM_RATE`."""
+    try:
+        return np.frombuffer(base64.b64decode(text, validate=True), "<i2").astype(np.float32) / np.float32(32768)
+    except ValueError:
+        raise OmniError(f"{what} should be base64 of whole 16-bit samples: mono, 24 kHz, with no header") from None
+
+
+def write_sound(samples: Floats, kind: str = "pcm16") -> str:
+    pcm = (np.clip(samples, -1, 1) * 32767).round().astype("<i2")
+    if kind == "pcm16" or not len(pcm):
+        return base64.b64encode(pcm.tobytes()).decode()
+    file = io.BytesIO()
+    with av.open(file, "w", _FILES[kind][0]) as container:
+        stream = container.add_stream(_FILES[kind][1], PCM_RATE, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        frame = av.AudioFrame.from_ndarray(pcm[None], "s16", "mono")
+        frame.sample_rate = PCM_RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return base64.b64encode(file.getvalue()).decode()
