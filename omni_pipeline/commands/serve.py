@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from fastapi import FastAPI
+
 from omni_pipeline.commands.options import add_settings, whole_number
 from omni_pipeline.commands.view import notice, print_engine, progress
 from omni_pipeline.config import VARIABLES, Choice, load_settings
@@ -24,6 +26,7 @@ from omni_pipeline.server.access import Access, is_loopback
 from omni_pipeline.server.app import create_app
 from omni_pipeline.server.errors import error_body
 from omni_pipeline.server.host import Host
+from omni_pipeline.server.replicas import open_replicas
 from omni_pipeline.server.running import listen, serve
 from omni_pipeline.settings import Settings
 
@@ -46,6 +49,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     folders = "another folder in which clients may name files (OMNI_SERVER_ALLOW_PATHS)"
     add("--allow-path", type=Path, action="append", default=[], metavar="DIR", help=folders)
     add("--allow-origin", action="append", default=[], metavar="URL", help="another web page that may use the server")
+    add("--replicas", type=whole_number, metavar="N", help="hold N conversations at once, on Ray Serve")
+    add("--ray-address", metavar="HOST:PORT", help="put the replicas on this Ray cluster, and not on a local one")
     add_settings(parser)
     group = parser.add_argument_group("llama-omni-server's names for settings")
     for flags, name in _LLAMA_FLAGS.items():
@@ -67,12 +72,17 @@ def run(args: argparse.Namespace) -> int:
         print(f"ready: open {url} to talk", flush=True)
         return engine
 
-    asyncio.run(_serve_and_exit(Host(load), access, listener, args.verbose))
+    if args.replicas is None and not args.ray_address:
+        host = Host(load)
+        app = create_app(host, access)
+    else:
+        app, host = open_replicas(settings, access, args.replicas or 0, args.ray_address, port)
+    asyncio.run(_serve_and_exit(app, host, listener, args.verbose))
 
 
-async def _serve_and_exit(host: Host, access: Access, listener: socket.socket, verbose: bool) -> NoReturn:
+async def _serve_and_exit(app: FastAPI, host: Host, listener: socket.socket, verbose: bool) -> NoReturn:
     """A normal exit would wait for threads that may be loading a model, or stuck in one."""
-    await serve(create_app(host, access), host, listener)
+    await serve(app, host, listener)
     if host.failure:
         if verbose:
             traceback.print_exception(host.failure)

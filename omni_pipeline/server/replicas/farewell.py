@@ -1,0 +1,34 @@
+"""Tells a client, in its own protocol, that its replica is gone."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from starlette.requests import empty_receive
+from starlette.types import Message, Scope, Send
+
+from omni_pipeline.server.errors import RequestError, error_body, error_response
+from omni_pipeline.server.openai.common import new_id
+
+
+async def farewell(scope: Scope, last: Message | None, send: Send, error: RequestError) -> None:
+    """`last` is the latest ASGI message that the client was sent."""
+    body = error_body(error)
+    if last is None:
+        await error_response(error)(scope, empty_receive, send)
+    elif scope["type"] == "http":
+        if last["type"] == "http.response.start" or last.get("more_body"):
+            await send({"type": "http.response.body", "body": f"data: {json.dumps({'error': body})}\n\n".encode()})
+    elif last["type"] != "websocket.close":
+        event: dict[str, object] = {"type": "error", "event_id": new_id("event"), "error": body}
+        if scope["path"] == "/backend":
+            event = {
+                "type": "session.closed",
+                "session_id": json.loads(last.get("text") or "{}").get("session_id", ""),
+                "server_send_ts": time.time(),
+                "reason": "backend_error",
+                "diagnostic": {"message": body["message"]},
+            }
+        await send({"type": "websocket.send", "text": json.dumps(event)})
+        await send({"type": "websocket.close", "code": 1011})

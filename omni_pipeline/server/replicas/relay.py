@@ -1,0 +1,145 @@
+"""Carries a connection's ASGI messages between its client and one replica."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from contextlib import suppress
+
+from fastapi import FastAPI
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketDisconnect
+
+from omni_pipeline.server.access import Access, Guard
+from omni_pipeline.server.app import create_app
+from omni_pipeline.server.backend.link import SEND_S
+from omni_pipeline.server.errors import RequestError, error_response
+from omni_pipeline.server.replicas.farewell import farewell
+from omni_pipeline.server.replicas.fleet import Fleet, Slot
+
+_CONVERSATIONS = {("websocket", "/backend"), ("websocket", "/v1/realtime"), ("http", "/v1/chat/completions")}
+# Headers and the query stay here: they can hold the token.
+_PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "subprotocols")
+
+
+def front_app(fleet: Fleet, access: Access) -> FastAPI:
+    app = create_app(fleet, access, files=False)
+    app.add_middleware(Front, fleet=fleet)
+    app.add_middleware(Guard, access=access)  # the last one added is the first to see a client
+    return app
+
+
+class Front:
+    """What no replica takes goes to `app`: the page, health, and the refusals, each in its protocol's words."""
+
+    def __init__(self, app: ASGIApp, fleet: Fleet) -> None:
+        self._app, self._fleet = app, fleet
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        try:
+            if scope["type"] == "http":  # the whole body first, so that a slow upload holds no replica
+                first = {"type": "http.request", "body": await Request(scope, receive).body()}
+            else:
+                first = dict(await receive())
+            relay = Relay(self._fleet, scope, first, receive, send)
+            if not await self._route(scope, relay):
+                await self._app(scope, relay.replay, send)
+        except RequestError as error:
+            await error_response(error)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    async def _route(self, scope: Scope, relay: Relay) -> bool:
+        path, fleet = scope["path"], self._fleet
+        if (scope["type"], path) in _CONVERSATIONS:
+            slot = await fleet.take(relay.key)
+            return slot is not None and await relay.run(slot)
+        if scope["type"] != "http":
+            return False
+        if path.startswith("/v1/stream/"):
+            raise RequestError(404, "/v1/stream/* is served by a single process only: start it without --replicas")
+        if path.startswith("/v1/models"):
+            return any([await relay.run(slot) for slot in (await fleet.running())[:1]])
+        if path.startswith("/sessions/"):
+            for slot in await fleet.running():
+                if slot.holders and await relay.run(slot, unless=404):
+                    return True
+        if path == "/metrics" and (number := HTTPConnection(scope).query_params.get("replica")) is not None:
+            slot = {str(index): each for index, each in enumerate(fleet.slots)}.get(number)
+            if slot is None or not slot.up:
+                raise RequestError(503 if slot else 404, f"replica {number} is not running")
+            return await relay.run(slot)
+        return False
+
+
+class Relay:
+    def __init__(self, fleet: Fleet, scope: Scope, first: Message, receive: Receive, send: Send) -> None:
+        self.key = secrets.token_hex(16)
+        self._fleet, self._scope, self._first, self._receive, self._send = fleet, scope, first, receive, send
+        self._last: Message | None = None  # that the client was sent
+        self._replayed = False
+
+    async def replay(self) -> Message:
+        replayed, self._replayed = self._replayed, True
+        return await self._receive() if replayed else self._first
+
+    async def run(self, slot: Slot, unless: int = 0) -> bool:
+        """False if the replica answered with the status `unless`, which the client is then not sent."""
+        connected = asyncio.Event()
+        down = asyncio.create_task(self._down(slot, connected, unless))
+        tasks = [down, asyncio.create_task(self._up(slot, connected)), asyncio.create_task(self._lost(slot))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return (down if down in done else done.pop()).result()
+        except (RayError, RayServeException, RequestError) as error:
+            lost = RequestError(503, "the replica that held this conversation has failed; start another")
+            with suppress(OSError, RuntimeError, WebSocketDisconnect):
+                await farewell(self._scope, self._last, self._send, error if isinstance(error, RequestError) else lost)
+        except (OSError, RuntimeError):  # the client has gone, or reads nothing
+            pass
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            slot.holders.discard(self.key)
+        return True
+
+    async def _down(self, slot: Slot, connected: asyncio.Event, unless: int) -> bool:
+        scope = {name: self._scope[name] for name in _PASSED if name in self._scope}
+        scope |= {"headers": [], "query_string": b""}
+        messages = slot.handle.options(stream=True).connect.remote(self.key, scope, self._first)
+        try:
+            async for message in messages:
+                connected.set()
+                if message and message.get("status") == unless:
+                    return False
+                if message:
+                    async with asyncio.timeout(SEND_S):
+                        await self._send(message)
+                    self._last = message
+            return True
+        finally:
+            messages.cancel()
+
+    async def _up(self, slot: Slot, connected: asyncio.Event) -> bool:
+        """Each call is awaited, since Ray would not keep their order."""
+        await connected.wait()
+        while True:
+            message = await self._receive()
+            await slot.handle.deliver.remote(self.key, message)
+            if message["type"].endswith(".disconnect"):
+                await asyncio.sleep(SEND_S)  # the replica lets go of its engine, and then `_down` ends
+                return True
+
+    async def _lost(self, slot: Slot) -> bool:
+        """A call to a replica that has just died would wait for its successor."""
+        while slot.up and self._fleet.state != "stopping":
+            await asyncio.sleep(0.05)
+        if slot.up:
+            raise RequestError(503, "the server is stopping")
+        raise RequestError(503, f"the replica that held this conversation has failed: {slot.status.failure}")

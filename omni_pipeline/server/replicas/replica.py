@@ -1,0 +1,90 @@
+"""What Ray Serve runs: an engine behind the ordinary application, which gets its ASGI messages as Ray calls."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.types import Message, Scope
+
+from omni_pipeline.engine import open_engine
+from omni_pipeline.server.access import Access
+from omni_pipeline.server.app import create_app
+from omni_pipeline.server.errors import error_body
+from omni_pipeline.server.host import Host
+from omni_pipeline.server.replicas.binding import Seat, take_seat
+from omni_pipeline.server.replicas.cluster import confine_replica
+from omni_pipeline.settings import Settings
+
+_LOOK_S = 0.1
+_QUEUE = 8  # messages, each way
+
+
+@dataclass(frozen=True)
+class Status:
+    process: str = ""  # its machine and id
+    description: dict[str, Any] | None = None  # of the engine, while that is loaded and alive
+    idle: bool = False  # its client has been silent for so long that another may take over
+    failure: str = ""
+
+
+class Replica:
+    async def __init__(self, settings: Settings, seat: Seat) -> None:  # type: ignore[misc]
+        confine_replica()
+        self._host = Host(lambda: open_engine(take_seat(seat, settings)))
+        self._app = create_app(self._host, Access(), files=False)  # the front has checked the client
+        self._inboxes: dict[str, asyncio.Queue[Message]] = {}
+        self._reported = False
+        self._host.open()
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that fails this, so the front must have had the reason first."""
+        if self._reported:
+            raise RuntimeError(f"the engine is dead: {self._host.failure}")
+
+    async def watch(self) -> AsyncIterator[Status]:
+        """Each change of status. The call breaks off at once if the process is killed."""
+        host, last = self._host, None
+        process = f"process {os.getpid()} on {socket.gethostname()}"
+        while not host.failure:
+            description = None if host.state == "loading" else host.description
+            status = Status(process, description, bool(host.session and host.session.expired))
+            if status != last:
+                yield (last := status)
+            await asyncio.sleep(_LOOK_S)
+        self._reported = True
+        host.stop()
+        yield Status(process, failure=error_body(host.failure)["message"])
+
+    async def connect(self, key: str, scope: Scope, first: Message) -> AsyncIterator[Message | None]:
+        """What the application sends, after a None which says that `deliver` may be called."""
+        inbox, outbox = asyncio.Queue[Message](_QUEUE), asyncio.Queue[Message | None](_QUEUE)
+        self._inboxes[key] = inbox
+        inbox.put_nowait(first)
+
+        async def run() -> None:
+            try:
+                await self._app(scope, inbox.get, outbox.put)
+            finally:
+                if key in self._inboxes:
+                    await outbox.put(None)
+
+        task = asyncio.create_task(run())
+        try:
+            yield None
+            while message := await outbox.get():
+                yield message
+            await task
+        finally:
+            del self._inboxes[key]
+            task.cancel()
+            while not inbox.empty():  # a `deliver` may be waiting for room
+                inbox.get_nowait()
+
+    async def deliver(self, key: str, message: Message) -> None:
+        if key in self._inboxes:
+            await self._inboxes[key].put(message)

@@ -1,0 +1,204 @@
+"""`serve --replicas` on a real local Ray, and the arithmetic of who gets which card or CPUs."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import pytest
+from helpers import quiet
+from openai_client import call, client_of, france, sound, words
+from serving import CHAT_REPLY, Server, until
+
+from omni_pipeline import OmniError, Settings
+from omni_pipeline.server.replicas import binding
+from omni_pipeline.server.replicas.binding import Seat, seats, share
+
+LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
+CLUSTER = """
+import sys
+from omni_pipeline.server.replicas.cluster import connect
+connect(None)
+import ray
+print(ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def ray_env():
+    """Ray's sockets need a shorter path than pytest's folders have."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield {"RAY_TMPDIR": folder}
+
+
+def family(pid):
+    found = [pid]
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            found += [each for child in path.read_text().split() for each in family(int(child))]
+    return found
+
+
+def alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def addresses(pids):
+    """Both ends of every TCP socket of these processes, as the kernel spells them. A listener has no far end."""
+    own = set()
+    for link in (link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")):
+        with suppress(OSError):
+            own.add(str(link.readlink()))
+    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
+    ends = [row[1 : 2 if row[3] == "0A" else 3] for row in rows if f"socket:[{row[9]}]" in own]
+    return {end.partition(":")[0] for pair in ends for end in pair}
+
+
+def replica_pids(server, number):
+    return [int(pid) for pid in re.findall(rf"replica {number} \(process (\d+) .*is ready", server.log)]
+
+
+def capital(c, country):
+    c.type(f"What is the capital of {country}?")
+    return words(c.respond(output_modalities=["text"], max_output_tokens=16))
+
+
+def complete(server, key="unused", text="Hello", **request):
+    with client_of(server, key) as client:
+        messages = [{"role": "user", "content": text}]
+        chunks = client.chat.completions.create(model="any", messages=messages, stream=True, **request)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models, tmp_path, ray_env):
+    with Server(tmp_path, "--replicas", 2, "--device", "cpu", "--token", "key", env=ray_env) as server:
+        assert server.http.get("/v1/models").status_code == 401
+        server.http.headers["Authorization"] = "Bearer key"
+        assert server.http.get("/v1/models").json()["data"][0]["id"] == "lite"
+        assert "single process" in server.post("omni_init").json()["error"]["message"]
+        (first,), (second,) = until(lambda: replica_pids(server, 0)), until(lambda: replica_pids(server, 1))
+        if len(os.sched_getaffinity(0)) > 1:
+            assert not os.sched_getaffinity(first) & os.sched_getaffinity(second)
+
+        with call(server, "key") as a, call(server, "key") as b:
+            a.speak(france(), quiet(1))
+            assert "Rome" in capital(b, "Italy")
+            events = a.through("response.done")
+            assert ("Paris" in words(events), "Rome" in words(events), len(sound(events)) > 12000) == (
+                True,
+                False,
+                True,
+            )
+
+            with pytest.raises(openai.ConflictError, match="all 2 replicas are busy"):
+                complete(server, "key")
+            with call(server, "key") as third:
+                assert "all 2 replicas are busy" in third.first.error.message
+            assert server.metric("omni_refused_total") == 2
+
+            os.kill(first, signal.SIGKILL)
+            assert "replica that held this conversation has failed" in a.refusal().message
+            b.type("Which country did I ask about?")
+            assert "Italy" in words(b.respond(output_modalities=["text"], max_output_tokens=24))
+            assert server.http.get("/health").status_code == 200
+
+            until(lambda: len(replica_pids(server, 0)) == 2)
+            assert "Tokyo" in complete(server, "key", "What is the capital of Japan?", max_tokens=16)
+            assert "Madrid" in capital(b, "Spain")
+            assert replica_pids(server, 1) == [second]
+
+            processes = family(server.process.pid)
+            assert second in processes
+            assert set() < addresses(processes) <= LOOPBACK
+            commands = [Path(f"/proc/{pid}/cmdline").read_text() for pid in processes if alive(pid)]
+            assert not any("dashboard/dashboard.py" in command for command in commands)
+            assert b"RAY_USAGE_STATS_ENABLED=0" in Path(f"/proc/{processes[1]}/environ").read_bytes()
+            server.process.terminate()
+            assert "stopping" in b.refusal().message
+        assert server.wait() == 0
+        until(lambda: not any(map(alive, processes)))
+        assert "Traceback" not in server.log
+
+
+def test_a_replica_on_an_existing_cluster(tiny, linked_tiny, tmp_path, ray_env):
+    env = ray_env | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], env=os.environ | env, **pipes) as cluster:
+        flags = ("--replicas", 1, "--device", "cpu", "--ray-address", cluster.stdout.readline().strip())
+        with Server(tmp_path, "-m", tiny, *flags, env=env) as server:
+            assert complete(server) == CHAT_REPLY
+            with server.session(mode="turn_based") as client:
+                with server.session() as other:
+                    assert other.created["reason"] == "backend_busy"
+                client.append(messages=[{"role": "user", "content": "Hello"}])
+                assert client.through("response.done")[-1]["text"] == CHAT_REPLY
+                assert server.http.post("/sessions/none/close").status_code == 404
+                assert server.http.post(f"/sessions/{client.created['session_id']}/close").json()["closed"]
+                assert client.receive()["reason"] == "client_closed"
+            assert "omni_conversations_total 2" in server.http.get("/metrics?replica=0").text
+            (replica,) = replica_pids(server, 0)
+            server.process.terminate()
+            assert server.wait() == 0
+        until(lambda: not alive(replica))
+
+        (audio,) = linked_tiny.parent.glob("audio/*.gguf")
+        audio.unlink()
+        broken = Server(tmp_path, "-m", linked_tiny, *flags, env=env)
+        try:
+            assert broken.wait() == 1
+        finally:
+            broken.__exit__()
+        assert re.fullmatch(rf"error: replica 0 .*{audio.name}.*\n", broken.lines[-1]), broken.log
+        assert cluster.poll() is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--replicas 0", "1 or more"),
+        ("--ray-address 127.0.0.1:1", "--ray-address needs it"),
+        ("--replicas 2 --device npu:3", "a card of its own"),
+        ("--replicas 2 --numa-node 1", "CPUs of its own"),
+    ],
+)
+def test_flags_that_cannot_hold_are_refused(refused, flags, cause):
+    assert cause in refused("serve", "--port", 0, *flags.split())
+
+
+def test_each_replica_gets_a_card_or_a_place_on_a_machine():
+    cards = [("a", {"CPU": 8, "NPU": 2}), ("b", {"CPU": 8, "NPU": 1}), ("head", {})]
+    assert seats(Settings(), 3, cards) == [Seat("NPU")] * 3
+    assert seats(Settings(), 1, [("a", {"GPU": 1})]) == [Seat("GPU")]
+    assert seats(Settings(device="cpu"), 3, cards) == [
+        Seat(None, "a", 0, 2),
+        Seat(None, "b", 0, 1),
+        Seat(None, "a", 1, 2),
+    ]
+    with pytest.raises(OmniError, match="Ray has 3 NPU"):
+        seats(Settings(), 4, cards)
+    with pytest.raises(OmniError, match="Ray has no GPU"):
+        seats(Settings(device="cpu").changed({"stages.flow.device": "cuda"}), 1, cards)
+
+
+@pytest.mark.parametrize(
+    ("sharers", "shares"),
+    [
+        (2, [(0, {0, 1, 2, 3}), (1, {4, 5})]),
+        (3, [(0, {0, 1}), (1, {4, 5}), (0, {2, 3})]),
+        (6, [(0, {0}), (1, {4}), (0, {1}), (1, {4}), (0, {2, 3}), (1, {5})]),
+    ],
+)
+def test_replicas_take_numa_nodes_in_turn_and_then_divide_them(tmp_path, monkeypatch, sharers, shares):
+    for node, cpus in enumerate(("0-3", "4-7", "8-11")):
+        (folder := tmp_path / f"devices/system/node/node{node}").mkdir(parents=True)
+        (folder / "cpulist").write_text(cpus)
+    monkeypatch.setattr(binding, "allowed_cpus", lambda: frozenset(range(6)))
+    assert [share(Seat(None, "a", rank, sharers), tmp_path) for rank in range(sharers)] == shares
