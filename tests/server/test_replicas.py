@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -171,6 +172,14 @@ def test_a_replica_on_an_existing_cluster(tiny, linked_tiny, tmp_path, ray_env):
 )
 def test_flags_that_cannot_hold_are_refused(refused, flags, cause):
     assert cause in refused("serve", "--port", 0, *flags.split())
+
+
+def test_a_wrong_cluster_address_is_one_line(refused, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for address, cause in ((f"127.0.0.1:{closed.getsockname()[1]}", "refused"), ("auto", "HOST:PORT")):
+            assert cause in refused("serve", "--port", 0, "--replicas", 1, "--ray-address", address)
 
 
 def test_each_replica_gets_a_card_or_a_place_on_a_machine():

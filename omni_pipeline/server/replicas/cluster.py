@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-from contextlib import suppress
+import socket
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -22,6 +22,7 @@ _LOCAL = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "0",
     "RAY_worker_niceness": "0",  # not 15: replicas work in real time
 }
+_CONNECT_S = 5
 _OBJECT_STORE_BYTES = 2**30  # only messages pass through it
 
 
@@ -67,12 +68,15 @@ def _start_local() -> None:
 
 
 def _join(address: str) -> None:
-    with suppress(ValueError):
-        if is_loopback(urlsplit(f"//{address}").hostname or ""):
-            os.environ.update(_LOOPBACK)
-    # Ray would otherwise try a wrong address for a quarter of an hour.
+    head = urlsplit(f"//{address}")
+    if not (head.hostname and head.port):
+        raise ValueError("--ray-address should be HOST:PORT")
+    if is_loopback(head.hostname):
+        os.environ.update(_LOOPBACK)
+    # Ray itself retries a wrong address for many minutes.
+    socket.create_connection((head.hostname, head.port), _CONNECT_S).close()
     os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "2")
-    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", "5")
+    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(_CONNECT_S))
     import ray
 
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
