@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--interval", type=int, nargs=2, metavar=("OURS", "PEER"), help="ms between frames")
     parser.add_argument("--ours", type=shlex.split, default=[], metavar="FLAGS", help="more flags for our side")
     args = parser.parse_args()
-    ours_ms, peer_ms = args.interval or ((14000, 20000) if args.pictures else (4000, 7500))
+    ours_ms, peer_ms = args.interval or ((17000, 25000) if args.pictures else (4000, 9500))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -145,6 +145,9 @@ def main() -> None:
                 runs[engine].append(measure(command, environment, folder))
                 print({name: round(value) for name, value in runs[engine][-1].items()}, file=sys.stderr)
     print_table(runs, args)
+    for (engine, results), interval in zip(runs.items(), (ours_ms, peer_ms), strict=False):
+        if late := sum(run["Total"] > interval for run in results):
+            print(f"warning: in {late} rounds of {engine} the stages competed; raise --interval")
 
 
 if __name__ == "__main__":

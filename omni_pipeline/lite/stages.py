@@ -222,8 +222,7 @@ class _Script:
     def add(self, text: str) -> Iterator[Phrase | Drain]:
         if phrase := self._phrases.add(text):
             yield from self._say(self._phrases.count - 1, False, phrase)
-            if self._phrases.count == 1:
-                yield Drain()  # the listener is waiting for this phrase, so it gets the CPUs to itself
+            yield Drain()  # the listener needs this phrase before the next, so it gets the CPUs to itself
 
     def end(self) -> Iterator[Phrase]:
         return self._say(self._phrases.count, True, self._phrases.rest)

@@ -93,7 +93,7 @@ class Transcriber:
             self._blocks = [
                 _DecoderBlock(weights.under(f"layers.{n}"), width, heads) for n in range(config["decoder_layers"])
             ]
-            self._norm = weights.norm("layer_norm", width, _EPS)
+            self._norm, self._head = weights.norm("layer_norm", width, _EPS), weights.product(self._tokens)
         self._cache = self._tokens.new_zeros(len(self._blocks), 2, heads, len(self._positions), width // heads)
 
         special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
@@ -105,12 +105,14 @@ class Transcriber:
 
     def warm_up(self) -> None:
         self._silence = self._listen(np.full((MEL_BINS, CLIP_SAMPLES // HOP), _SILENCE, np.float32))
+        self._sound, self._heard = self._silence.clone(), 0
 
     def __call__(self, samples: Floats) -> str:
         samples = np.pad(samples * (_PEAK / max(float(np.abs(samples).max()), 1e-6)), (0, _PADDING))
         heard = self._listen(clip_mel(self._filters, samples))
-        sound = self._silence.clone()
-        sound[:, :, :, : heard.shape[3]] = heard
+        sound, length = self._sound, heard.shape[3]
+        sound[..., length : self._heard, :] = self._silence[..., length : self._heard, :]
+        sound[..., :length, :], self._heard = heard, length
 
         first, *_, logits = self._logits(self._prompt, 0, sound)
         weights = np.exp(first - first.max())
@@ -137,4 +139,4 @@ class Transcriber:
         mask = torch.ones(len(tokens), end, dtype=torch.bool, device=x.device).tril(start)
         for block, cache, heard in zip(self._blocks, self._cache, sound, strict=True):
             x = block(x, cache[:, :, :end], heard, mask)
-        return finite((self._tokens @ self._norm(x).T).T.cpu().numpy(), "Whisper's logits")
+        return finite(self._head(self._norm(x)).cpu().numpy(), "Whisper's logits")

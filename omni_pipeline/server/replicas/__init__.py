@@ -21,7 +21,7 @@ def open_replicas(
         raise OmniError("--replicas should be 1 or more, and --ray-address needs it")
     check_free(settings)
     if not find_spec("ray"):
-        raise OmniError("--replicas needs Ray Serve: pip install 'omni-pipeline[ray]'")
+        raise OmniError("--replicas needs Ray Serve: pip install 'ray[serve]'")
     from omni_pipeline.server.replicas.cluster import connect
 
     connect(address)
