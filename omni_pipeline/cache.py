@@ -51,7 +51,8 @@ def derived(source: Path, name: str, version: int, write: Callable[[Path], None]
                     partial.unlink(missing_ok=True)
                 seal.write_text(f"{origin} {_checksum(path)}")
     except OSError as error:
-        raise OmniError(f"cannot write {path}: {error.strerror or error}; XDG_CACHE_HOME moves the cache") from None
+        cause = error.strerror or f"the disk may be full ({error})"  # numpy gives only the count that it wrote
+        raise OmniError(f"cannot write {path}: {cause}; XDG_CACHE_HOME moves the cache") from None
     return path
 
 

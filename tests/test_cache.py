@@ -40,12 +40,15 @@ def test_it_is_made_again_for_another_version_or_source_or_after_damage(derive):
     assert derive(2).read_text() == "TWO"
 
 
-def test_a_failed_write_leaves_nothing_to_be_mistaken_for_the_file(derive):
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "No space left on device"), OSError("9 requested and 1 written")]
+)
+def test_a_failed_write_leaves_nothing_to_be_mistaken_for_the_file(derive, error):
     def full_disk(path):
         path.write_text("O")
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise error
 
-    with pytest.raises(OmniError, match="No space left on device; XDG_CACHE_HOME"):
+    with pytest.raises(OmniError, match=r"(No space left on device|the disk may be full .*); XDG_CACHE_HOME"):
         derived(derive.source, "copy", 1, full_disk)
     assert derive().read_text() == "ONE"
 

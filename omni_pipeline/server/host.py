@@ -15,10 +15,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from omni_pipeline import Engine, Finished, Frame, Message, Options, Speech
-from omni_pipeline.errors import OmniError, StageError
+from omni_pipeline.errors import OmniError, StageError, StalledError
 from omni_pipeline.events import INPUT_RATE
+from omni_pipeline.runtime.watchdog import COMPUTING_S, TICK_S, no_progress
 from omni_pipeline.server.errors import RequestError, status_of
-from omni_pipeline.server.live import Live, StalledError
+from omni_pipeline.server.live import Live
 from omni_pipeline.server.metrics import Metrics
 from omni_pipeline.text import one_line
 
@@ -78,8 +79,6 @@ class Session:
         self.closed.set()
         if self.live:
             self.live.close()
-            if self.live.suspect:  # nobody watches the stages from here on
-                self._host.check()
 
     def __enter__(self) -> Self:
         return self
@@ -94,19 +93,20 @@ class Host:
     engine: Engine
     description: dict[str, Any]
 
-    def __init__(self, load: Callable[[], Engine], stall_s: float = 120) -> None:
+    def __init__(self, load: Callable[[], Engine]) -> None:
         self.state: State = "loading"
         self.failure: Exception | None = None
         self.died = asyncio.Event()
         self.metrics = Metrics()
         self.metrics.ready.set_function(lambda: self.state == "ok")
         self.metrics.active.set_function(lambda: self.session is not None)
-        self._load, self._stall_s = load, stall_s
+        self._load = load
         self._settled = asyncio.Event()  # neither loading nor checking
         self._starting = threading.Lock()
         self._session: Session | None = None
         self._live: Live | None = None
         self._task: asyncio.Task[None] | None = None
+        self._stall_watch: asyncio.Task[None] | None = None
 
     @property
     def session(self) -> Session | None:
@@ -170,8 +170,8 @@ class Host:
     async def close(self) -> None:
         """A stage may be seconds deep in native code, or stuck, so this does not wait long."""
         self.stop()
-        if self._task:
-            self._task.cancel()
+        for task in filter(None, (self._task, self._stall_watch)):
+            task.cancel()
         if hasattr(self, "engine"):
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.to_thread(self.engine.close), _CLOSE_S)
@@ -188,12 +188,19 @@ class Host:
             self.metrics.queue.labels(name).set_function(lambda name=name: self._fill(name))  # type: ignore[misc]
         if self.state == "loading":
             self._settle("ok")
+        self._stall_watch = asyncio.create_task(self._notice_stall())
+
+    async def _notice_stall(self) -> None:
+        """A stage may be stuck with no client left to hear of it."""
+        while not (stall := self.engine.stall):
+            await asyncio.sleep(TICK_S)
+        self._die(stall)
 
     def _fill(self, stage: str) -> int:
         return self._live.conversation.queue_fill().get(stage, 0) if self._live and not self._live.closed else 0
 
     async def _start(self, options: Options, chat: bool, failed: Callable[[StageError], None]) -> Live:
-        live = Live(self.description["frame_samples"], self.metrics, self._stall_s, failed)
+        live = Live(self.description["frame_samples"], self.metrics, failed)
 
         def start() -> None:
             # If the caller was cancelled meanwhile, the next start closes what this one leaves open.
@@ -203,10 +210,11 @@ class Host:
                 live.conversation = (self.engine.chat if chat else self.engine.start)(live.observe, options)
                 self._live = live
 
+        limit_s = self.engine.settings.stall_timeout or COMPUTING_S  # a new voice is made outside the stages
         try:
-            await asyncio.wait_for(asyncio.to_thread(start), self._stall_s)
+            await asyncio.wait_for(asyncio.to_thread(start), limit_s)
         except TimeoutError:
-            raise StalledError("starting", self._stall_s) from None
+            raise no_progress("starting", 0, limit_s) from None
         return live
 
     def _failed(self, error: StageError) -> None:

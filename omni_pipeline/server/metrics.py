@@ -20,6 +20,7 @@ class Metrics:
         self.refused = Counter("omni_refused", "Clients turned away because of another", registry=registry)
         self.failures = Counter("omni_failures", "Conversations that a stage ended", ["stage"], registry=registry)
         self.frames = Counter("omni_frames", "Frames, by the model's decision", ["state"], registry=registry)
+        self.dropped = Counter("omni_dropped", "Live frames and pictures lost to overload", ["what"], registry=registry)
         self.interruptions = Counter("omni_interruptions", "Times that speech was cut off", registry=registry)
         self.speech = Counter("omni_speech_seconds", "Speech made", registry=registry)
         self.queue = Gauge("omni_queue_items", "Items at a stage, waiting or in work", ["stage"], registry=registry)

@@ -4,6 +4,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from starlette.websockets import WebSocketDisconnect
 from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Frame, Options, Settings, open_engine
+from omni_pipeline.runtime.watchdog import Pulse
 from omni_pipeline.server.backend import link
 from omni_pipeline.server.host import Host
 
@@ -158,26 +160,23 @@ def test_a_dead_engine_ends_the_process(tiny, tmp_path, fault, cause):
         assert server.lines[-1].startswith("error: the vocoder stage failed") and cause in server.lines[-1]
 
 
-def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny):
+def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny, monkeypatch):
     async def abandon():
         engine = open_engine(Settings(model=tiny, vision=False, speech=False))
-        host, release = Host(lambda: engine, stall_s=2), threading.Event()
+        host, stuck, release = Host(lambda: engine), threading.Event(), threading.Event()
         host.open()
         with await host.claim(60) as session:
             live = await session.begin(Options())
-            engine._recipe.nodes[0].stage.process = lambda _: iter(release.wait, True)
+            engine._recipe.nodes[0].stage.process = lambda _: stuck.set() or iter(release.wait, True)
             await live.push(Frame(quiet(1)))
-            reading = asyncio.ensure_future(anext(live.updates(), None))
-            while not live.suspect:
-                await asyncio.sleep(0.02)
-        assert host.state == "checking"
+            await asyncio.to_thread(stuck.wait)
+        monkeypatch.setattr(Pulse, "tick", partialmethod(Pulse.tick, 5))
         await host.died.wait()
         release.set()
-        await reading
         await host.close()
         return host
 
-    assert "no progress" in str(asyncio.run(abandon()).failure)
+    assert "the apm stage failed at frame 1: no progress" in str(asyncio.run(abandon()).failure)
 
 
 def test_sigterm_tells_the_client_and_frees_the_port_even_with_a_stage_stuck(tiny, tmp_path):

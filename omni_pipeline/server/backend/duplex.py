@@ -8,7 +8,8 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from omni_pipeline import Decision, Heard, Interrupted, Speech
+from omni_pipeline import Decision, Dropped, Heard, Interrupted, Speech
+from omni_pipeline.overload import overload_notice
 from omni_pipeline.server.backend.link import Backlog, Json, Link, metrics
 from omni_pipeline.server.backend.messages import BLIND, Step
 from omni_pipeline.server.backend.order import Delta, Order
@@ -28,7 +29,7 @@ class Duplex:
         self._backlog = Backlog[tuple[int, Step]]()
         self._received = self._forced = 0  # inputs so far, and the latest that forced listening
         self._ids: deque[tuple[int, Json]] = deque(maxlen=_REMEMBERED)  # by an input's first frame
-        self._notices: list[str] = []
+        self._notices: set[str] = set()
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         return [self._receive(), self._feed(), self._answer()]
@@ -49,11 +50,11 @@ class Duplex:
             number, step = await self._backlog.get()
             frame = await asyncio.to_thread(step.frame, self._sees)
             if step.video_frames and not self._sees:
-                self._notices = [BLIND]
+                self._notices.add(BLIND)
             ids = step.model_dump(include={"input_id", "response_id"}, exclude_none=True)
             if ids or self._ids:
                 self._ids.append((self._live.frames + 1, ids))
-            await self._live.push(replace(frame, force_listen=number <= self._forced))
+            await self._live.push(replace(frame, force_listen=number <= self._forced), live=True)
 
     async def _answer(self) -> None:
         unsent: dict[str, float] = {}  # a decision to speak with no words has no delta, so its times go with the audio
@@ -62,6 +63,8 @@ class Duplex:
                 unsent |= {stage: ms + unsent.get(stage, 0) for stage, ms in update.ms.items()}
             elif isinstance(update.event, Speech):
                 update, unsent = replace(update, ms=unsent | update.ms), {}
+            if isinstance(update.event, Dropped):
+                self._notices.add(overload_notice(update.event))
             if isinstance(update.event, Heard) and self._transcribe:
                 await self._link.send("input.transcript", text=update.event.text)
             for delta in self._order.add(update):
@@ -69,16 +72,17 @@ class Duplex:
 
     def _fields(self, delta: Delta) -> Json:
         event = delta.update.event
+        dropped = {f"dropped_{what}": count for what, count in self._live.dropped.items()}
         fields: Json = {
             "kind": delta.kind,
             "response_id": None if delta.turn is None else f"{self._session.id}_resp_{delta.turn + 1}",
-            "metrics": metrics(delta.update, self._live.positions),
-            "notices": self._session.news(self._notices),
+            "metrics": metrics(delta.update, self._live.positions) | dropped,
+            "notices": self._session.news(sorted(self._notices)),
         }
         if isinstance(event, Speech):
             fields["audio"] = encode_sound(event.samples)
-        elif isinstance(event, Decision) and delta.kind == "text":
-            fields["text"] = event.text
+        elif delta.kind == "text":
+            fields["text"] = event.text if isinstance(event, Decision) else ""
         elif isinstance(event, Interrupted):
             fields["interrupted"] = True
         return fields | next((ids for first, ids in reversed(self._ids) if first <= event.frame), {})

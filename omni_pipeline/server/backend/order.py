@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from omni_pipeline import Decision, Interrupted, Speech
+from omni_pipeline import Decision, Dropped, Interrupted, Speech
 from omni_pipeline.server.live import Update
 
 
@@ -39,6 +39,9 @@ class Order:
                 yield Delta("audio", event.turn, update)
             if event.final:
                 self._voiced = event.turn
+        elif isinstance(event, Dropped) and update.answered_ms is not None:
+            # A client may wait for each input's answer, and a listen would end the open turn.
+            yield Delta("listen" if self._open is None else "text", self._open, update)
         elif isinstance(event, Interrupted):
             # Their words will never be heard, but each input still gets its answer.
             unsaid = [each for each in self._held if each.answered_ms is not None]

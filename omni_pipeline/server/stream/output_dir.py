@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from omni_pipeline.events import Speech
+from omni_pipeline.files import append_whole
 from omni_pipeline.media.wav import WavWriter
 from omni_pipeline.perf.ledger import Record
 from omni_pipeline.server.access import Access
@@ -67,8 +68,8 @@ class OutputDir:
         self._append(f"{self._round}llm_debug/{chunk}llm_text.txt", one_line(text))
 
     def _append(self, name: str, line: str) -> None:
-        with self._writing(name) as path, path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        with self._writing(name) as path, path.open("ab", 0) as file:
+            append_whole(file, f"{line}\n".encode())
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
