@@ -52,12 +52,15 @@ def test_a_newcomer_asks_and_hears_the_answer(lite_server, tmp_path):
         expect(page.locator("#state")).to_have_text("stopped")
 
 
-def test_the_camera_is_seen_and_the_button_interrupts(server, tmp_path):
+def test_the_camera_is_seen_markup_stays_text_and_the_button_interrupts(server, tmp_path):
     interruptions = server.metric("omni_interruptions_total")
     with browse(server, write_wav(tmp_path / "silence.wav", quiet(1))) as (page, expect):
+        page.evaluate(
+            "{ const parse = JSON.parse; JSON.parse = (text) => parse(text.replace(/Hello/, '<b>$&</b>')); 0 }"
+        )
         page.check("#camera")
         page.click("#start")
-        expect(page.locator(".assistant").first).to_contain_text("Hello")
+        expect(page.locator(".assistant").first).to_contain_text("<b>Hello</b>")
         page.evaluate("""() => new Promise((done) => {
           // Pressed in the same moment as a turn's text appears, however slow this machine is.
           new MutationObserver((_, observer) => {

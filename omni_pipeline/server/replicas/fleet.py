@@ -25,7 +25,7 @@ from omni_pipeline.settings import Settings
 
 _HANDOVER_S = 0.3  # a client that hangs up and calls again may be quicker than its own goodbye
 _RETRY_S = 1
-_CLOSE_S = 3
+_CLOSE_S = 20
 _CARDS: dict[str, dict[str, Any]] = {"GPU": {"num_gpus": 1}, "NPU": {"resources": {"NPU": 1}}}
 _log = logging.getLogger(__name__)
 
@@ -137,8 +137,10 @@ class Fleet(Host):
             slot.handle = handle
 
     def _remove(self) -> None:
-        for slot in self.slots:
-            serve.delete(slot.name, _blocking=False)
+        # A call that does not block may not even have been sent when this process exits, so a second round waits.
+        for blocking in (False, True):
+            for slot in self.slots:
+                serve.delete(slot.name, _blocking=blocking)
 
     async def _watch(self, slot: Slot) -> None:
         """A call waits while Serve starts the replica again."""
