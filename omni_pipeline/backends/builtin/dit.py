@@ -29,10 +29,8 @@ class Dit:
         self._strides: list[float] = schedule.diff().tolist()
         times = silu(_embed_times(weights, schedule[:-1], width))
         blocks = [weights.under(f"blocks.{n}") for n in range(file.count("estimator.blocks."))]
-        self._depth, self._blocks = (
-            len(blocks),
-            (OnnxBlocks if target.tuned else TorchBlocks)(blocks, times, self._size),
-        )
+        self._depth = len(blocks)
+        self._blocks = (OnnxBlocks if target.tuned else TorchBlocks)(blocks, times, self._size)
         self._in = weights.linear("in_proj", width, 4 * MEL_BINS)
         final = linear(times, *weights.pair("final_layer.adaLN_modulation.1", 2 * width, width))
         self._final_norms = [Norm(1 + scale, shift, 1e-6) for shift, scale in final.unflatten(1, (2, width))]
@@ -48,9 +46,8 @@ class Dit:
         self._slots = Slots(frames, RECENT_FRAMES, most_frames, newest_first=True)
         caches = prompt.tensor("estimator_att_cache", 2, steps * blocks * width // size, frames, 2 * size)
         caches = caches.to(self._target.dtype).view(2, steps, blocks, width // size, frames, 2, size)
-        self._prompt_cache = caches.permute(
-            1, 2, 5, 0, 3, 4, 6
-        )  # [step, block, key or value, branch, head, slot, size]
+        # [step, block, key or value, branch, head, slot, size]
+        self._prompt_cache = caches.permute(1, 2, 5, 0, 3, 4, 6)
         self._cache = pad(self._prompt_cache, (0, 0, 0, self._slots.capacity - frames)).contiguous()
         histories = prompt.tensor("estimator_cnn_cache", 2, steps * blocks, 2, 2 * width)
         # [step, block, convolution, branch, time, width]
