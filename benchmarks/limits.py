@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from omni_pipeline.backends.builtin.layers import Linear, Target
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.weights.gguf_file import GgufFile
 
 # One window at the real dimensions and five steps, by the makers' own formulas: encoder 2.9, DiT 83.1, vocoder 35.5.
 _TOKEN2WAV_FLOP = 121.5e9

@@ -17,10 +17,10 @@ import numpy as np
 from smollm import write_smollm
 
 from omni_pipeline import Finished, Message, Settings, Text, open_engine
-from omni_pipeline.cache import derived
-from omni_pipeline.gguf_file import GgufFile
-from omni_pipeline.placing import place
-from omni_pipeline.quantise import quantised
+from omni_pipeline.backends.builtin.quantise import quantised
+from omni_pipeline.backends.placing import place
+from omni_pipeline.weights.cache import derived
+from omni_pipeline.weights.gguf_file import GgufFile
 
 VARIANTS = {"F16": None, "int8": "int8", "int4": "int4"}
 PROSE = " ".join(topics["objects"].split() + topics["execmodel"].split())  # of Python's own manual

@@ -15,9 +15,9 @@ from pathlib import Path
 from statistics import median
 
 from omni_pipeline import OmniError, Settings
+from omni_pipeline.commands.tune.trial import Trial, run_trial
+from omni_pipeline.conformance.seeded import SIZES, bundle_files
 from omni_pipeline.minicpm.bundle import LLM_FILE
-from omni_pipeline.seeded import SIZES, bundle_files
-from omni_pipeline.tuning.trial import Trial, run_trial
 
 DEPTHS = (1, 16)
 # The two stages in question keep their real width, and the TTS its real depth. The others are small, so that two

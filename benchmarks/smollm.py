@@ -7,9 +7,9 @@ from pathlib import Path
 import huggingface_hub
 from gguf import GGMLQuantizationType
 
-from omni_pipeline.hub import reaching
 from omni_pipeline.lite.llm_file import write_llm
 from omni_pipeline.lite.models import FILES, read_json
+from omni_pipeline.weights.hub import reaching
 
 
 def fetch_smollm(size: str) -> tuple[dict[str, Path], str]:

@@ -6,16 +6,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from omni_pipeline.chat.session import Chat
-    from omni_pipeline.config import load_settings
-    from omni_pipeline.conversation import Conversation
-    from omni_pipeline.engine import Engine, open_engine
+    from omni_pipeline.engine.chat import Chat
+    from omni_pipeline.engine.conversation import Conversation
+    from omni_pipeline.engine.engine import Engine, open_engine
+    from omni_pipeline.engine.options import Options
     from omni_pipeline.errors import ContextError, OmniError
     from omni_pipeline.events import Decision, Dropped, Finished, Frame, Heard, Message, Speech, Text
     from omni_pipeline.media.recording import Recording
-    from omni_pipeline.options import Options
     from omni_pipeline.runtime.stage import Event, Interrupted
     from omni_pipeline.settings import Settings
+    from omni_pipeline.settings.loading import load_settings
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,14 +43,14 @@ __all__ = [
 
 # Imported on first use, so that the report tools run on the standard library alone.
 _HOMES = {
-    "chat.session": ("Chat",),
-    "config": ("load_settings",),
-    "conversation": ("Conversation",),
-    "engine": ("Engine", "open_engine"),
+    "engine.chat": ("Chat",),
+    "settings.loading": ("load_settings",),
+    "engine.conversation": ("Conversation",),
+    "engine.engine": ("Engine", "open_engine"),
     "errors": ("ContextError", "OmniError"),
     "events": ("Decision", "Dropped", "Finished", "Frame", "Heard", "Message", "Speech", "Text"),
     "media.recording": ("Recording",),
-    "options": ("Options",),
+    "engine.options": ("Options",),
     "runtime.stage": ("Event", "Interrupted"),
     "settings": ("Settings",),
 }

@@ -15,7 +15,7 @@ have() { .venv/bin/python -c "import importlib.util, sys; sys.exit(not importlib
 # torch-npu dictates torch's version, and refuses a CUDA build of it.
 install_for_npu() {
     local torch_npu torch
-    torch_npu=${TORCH_NPU:-$(.venv/bin/python -m omni_pipeline.ascend.toolkit)}
+    torch_npu=${TORCH_NPU:-$(.venv/bin/python -m omni_pipeline.devices.ascend.toolkit)}
     torch=${torch_npu%%.post*}
     echo "Installing torch-npu $torch_npu, on a CPU build of torch $torch."
     install "torch==$torch+cpu" 2>/dev/null ||

@@ -15,8 +15,8 @@ from pathlib import Path
 from helpers import unavailable
 
 from omni_pipeline import OmniError
-from omni_pipeline.ascend.install import LLAMA_CPP_PYTHON, fetch_source, pip
-from omni_pipeline.ascend.patches import patch_folder, patch_tree
+from omni_pipeline.devices.ascend.install import LLAMA_CPP_PYTHON, fetch_source, pip
+from omni_pipeline.devices.ascend.patches import patch_folder, patch_tree
 
 DOUBLE = Path(__file__).with_name("cann")
 BACKEND = "vendor/llama.cpp/ggml/src/ggml-cann"

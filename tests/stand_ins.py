@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 from omni_pipeline.backends.builtin.hift import Hift
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.samplers import TokenSampler
-from omni_pipeline.minicpm.vocabulary import Vocabulary
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 def never_stop_talking(monkeypatch, model):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from omni_pipeline import OmniError
-from omni_pipeline.cache import derived
+from omni_pipeline.weights.cache import derived
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_failed_write_leaves_nothing_to_be_mistaken_for_the_file(derive, error
 WRITER = """
 import logging, sys
 from pathlib import Path
-from omni_pipeline.cache import derived
+from omni_pipeline.weights.cache import derived
 logging.basicConfig(stream=sys.stdout, level="INFO", format="%(message)s")
 def write(path):
     with path.open("xb", 0) as file:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from helpers import quiet, write_wav
 
-from omni_pipeline.ascend.patches import patch_folder
+from omni_pipeline.devices.ascend.patches import patch_folder
 
 pytest_plugins = ["fake_tools"]
 

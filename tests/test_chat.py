@@ -21,11 +21,11 @@ from omni_pipeline import (
     open_engine,
 )
 from omni_pipeline.backends.builtin.llama import LlamaDecoder
-from omni_pipeline.chat import writer
+from omni_pipeline.llm import writer
+from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.minicpm import speaker, speech_stages
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.samplers import sample_chat_code
-from omni_pipeline.prefix import PrefixCache
 from omni_pipeline.settings import Sampling
 
 REPLY = "That was my entire reply!"

@@ -15,21 +15,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_pipeline import OmniError, Settings, open_engine
-from omni_pipeline.ascend import process
-from omni_pipeline.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.backends import open_backend
 from omni_pipeline.backends.builtin import layers
+from omni_pipeline.backends.placing import place
+from omni_pipeline.conformance.probes import MODULES
+from omni_pipeline.conformance.trials import trial
 from omni_pipeline.devices import peaks
+from omni_pipeline.devices.ascend import process
+from omni_pipeline.devices.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.devices.cards import Card, find_card
 from omni_pipeline.devices.choice import resolve_device
 from omni_pipeline.devices.ggml import check_loadable, check_splits
-from omni_pipeline.gguf_file import GgufFile, TensorInfo
 from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.probes import MODULES
-from omni_pipeline.minicpm.trials import trial
-from omni_pipeline.placing import place
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile, TensorInfo
 
 pytest_plugins = ["fake_tools"]
 

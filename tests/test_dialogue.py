@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from omni_pipeline import Decision, Interrupted, OmniError, Settings
 from omni_pipeline.inputs import Opening, Step
+from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.minicpm.dialogue import Dialogue, Words
-from omni_pipeline.prefix import PrefixCache
 
 SPEAK, LISTEN, CHUNK, TURN = "<|speak|>", "<|listen|>", "<|chunk_eos|>", "<|turn_eos|>"
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from fake_tools import kunpeng
 
-from omni_pipeline.ascend import smi, toolkit
 from omni_pipeline.commands import doctor as command
-from omni_pipeline.doctor import software
+from omni_pipeline.commands.doctor import software
+from omni_pipeline.conformance.trials import worst_error
+from omni_pipeline.devices.ascend import smi, toolkit
 from omni_pipeline.minicpm.bundle import FILES
-from omni_pipeline.minicpm.trials import worst_error
 
 pytest_plugins = ["fake_tools"]
 

@@ -13,8 +13,8 @@ import pytest
 from helpers import unavailable
 
 from omni_pipeline import OmniError
-from omni_pipeline.hub import look_up
 from omni_pipeline.minicpm.bundle import FILES
+from omni_pipeline.weights.hub import look_up
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -12,10 +12,10 @@ import soundfile
 from helpers import REPLY, loud, quiet, write_wav
 from PIL import Image
 
-from omni_pipeline.destination import Destination
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.bundle import FILES, LLM_FILE
+from omni_pipeline.recorder.destination import Destination
+from omni_pipeline.weights.gguf_file import GgufFile
 
 UNPACED = ("--stream-interval", 0)
 

@@ -20,10 +20,10 @@ from omni_pipeline import OmniError
 from omni_pipeline.backends.builtin.flow import TorchFlow
 from omni_pipeline.backends.builtin.hift import Hift
 from omni_pipeline.backends.builtin.llama import LlamaDecoder
-from omni_pipeline.destination import Destination
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.hearing import Hearing
 from omni_pipeline.minicpm.sight import Sight
-from omni_pipeline.minicpm.vocabulary import Vocabulary
+from omni_pipeline.recorder.destination import Destination
 
 NAMES = ["reply.wav", "transcript.txt", "perf_report.json", "stage_timing.jsonl", "trace.json"]
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from omni_pipeline import OmniError, Recording
 from omni_pipeline.backends.builtin.llama_text import TextLlama
-from omni_pipeline.gguf_file import GgufFile
-from omni_pipeline.minicpm.vocabulary import Vocabulary
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile
 
 NAMES = ["<think>", "</think>", "<|im_end|>", "<|listen|>", "<unit>"]
 
@@ -61,7 +61,7 @@ class Watch:
         if name == "onnxruntime":
             sys.exit(os.environ.get("ORT_DISABLE_TELEMETRY", "unset"))
 sys.meta_path.insert(0, Watch())
-import omni_pipeline.engine, omni_pipeline.backends.builtin.onnx_ops
+import omni_pipeline.engine.engine, omni_pipeline.backends.builtin.onnx_ops
 """
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True).stderr == b"1\n"

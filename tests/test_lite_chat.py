@@ -59,7 +59,7 @@ def test_a_conversation_has_its_own_prompt_and_is_told_what_is_not_used(engine):
 def test_the_manuals_example(engine, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.DOTALL)
     monkeypatch.chdir(SAMPLE.parent)
-    monkeypatch.setattr("omni_pipeline.engine.open_engine", lambda: nullcontext(engine))
+    monkeypatch.setattr("omni_pipeline.engine.engine.open_engine", lambda: nullcontext(engine))
     exec(example, {})
     assert "Paris" in capsys.readouterr().out
 

@@ -6,7 +6,7 @@ from fake_tools import kunpeng
 from helpers import converse, quiet, unavailable
 
 from omni_pipeline import Settings, open_engine
-from omni_pipeline.placing import arrange
+from omni_pipeline.devices.placing import arrange
 from omni_pipeline.runtime.placement import allowed_cpus, format_cpus, node_of
 
 pytest_plugins = ["fake_tools"]

@@ -16,8 +16,8 @@ from omni_pipeline import Frame, OmniError, Settings, open_engine
 from omni_pipeline.backends import open_backend
 from omni_pipeline.backends.omni import build, library, token2wav
 from omni_pipeline.backends.omni.report import report_build
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.vocabulary import Vocabulary
 from omni_pipeline.runtime.placement import Placement
 
 CPU = Placement()

@@ -10,8 +10,8 @@ import pytest
 from cann_build import BACKEND
 from helpers import ROOT
 
-from omni_pipeline.ascend import install
-from omni_pipeline.ascend.patches import patch_folder
+from omni_pipeline.devices.ascend import install
+from omni_pipeline.devices.ascend.patches import patch_folder
 
 pytest_plugins = ["fake_tools"]
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from test_runtime import Out, Seen, chain, emit, forward, running
 
 from omni_pipeline import Frame, Interrupted, OmniError, load_settings
-from omni_pipeline.ascend import smi
-from omni_pipeline.config import VARIABLES, setting_names
-from omni_pipeline.framing import Framer
+from omni_pipeline.devices.ascend import smi
+from omni_pipeline.media.framing import Framer
 from omni_pipeline.runtime.channel import Channel
+from omni_pipeline.settings.loading import VARIABLES, setting_names
 from omni_pipeline.text import one_line
 
 VALUES = [

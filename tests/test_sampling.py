@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from omni_pipeline import OmniError
+from omni_pipeline.llm.sampling import draw
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.bundle import END_CODE, Bundle
 from omni_pipeline.minicpm.samplers import TokenSampler, sample_code
-from omni_pipeline.minicpm.vocabulary import Vocabulary
-from omni_pipeline.sampling import draw
 from omni_pipeline.settings import Sampling
 
 CHUNK, TURN, LISTEN, PAD, BAD, A, B = range(7)

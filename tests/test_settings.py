@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_pipeline import OmniError, Settings, load_settings
-from omni_pipeline.config import VARIABLES, Choice, setting_names
-from omni_pipeline.placing import place
+from omni_pipeline.backends.placing import place
 from omni_pipeline.runtime.placement import format_cpus, parse_cpus
+from omni_pipeline.settings.loading import VARIABLES, Choice, setting_names
 
 
 def config(tmp_path, text, encoding="utf-8"):

@@ -2,8 +2,8 @@ import filecmp
 
 import pytest
 
+from omni_pipeline.conformance.seeded import SIZES, bundle_files
 from omni_pipeline.minicpm.bundle import LLM_FILE
-from omni_pipeline.seeded import SIZES, bundle_files
 
 
 def test_the_full_size_has_the_official_llms_parameters():

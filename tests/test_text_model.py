@@ -9,12 +9,13 @@ from gguf import GGMLQuantizationType as Kind
 from helpers import REPLY, ROOT, converse, quiet, text_of, unavailable
 from test_chat import ask, said
 
-from omni_pipeline import ContextError, Message, OmniError, Settings, open_engine, quantise
+from omni_pipeline import ContextError, Message, OmniError, Settings, open_engine
+from omni_pipeline.backends.builtin import quantise
 from omni_pipeline.backends.builtin.llama_text import TextLlama
-from omni_pipeline.chat import writer
-from omni_pipeline.gguf_file import GgufFile
-from omni_pipeline.prefix import PrefixCache
+from omni_pipeline.llm import writer
+from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile
 
 SMOLLM = runpy.run_path(str(ROOT / "benchmarks/smollm.py"))
 QUESTION = [Message("user", "What is the capital of France?")]

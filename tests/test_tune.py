@@ -9,11 +9,11 @@ from reports import changed, own_report, save
 
 from omni_pipeline import OmniError, Settings, load_settings
 from omni_pipeline.commands import tune
+from omni_pipeline.commands.tune.candidates import candidates
+from omni_pipeline.commands.tune.search import Search
+from omni_pipeline.commands.tune.trial import Trial, as_toml, run_trial
 from omni_pipeline.perf.analysis import analyse
 from omni_pipeline.perf.reading import read_report
-from omni_pipeline.tuning.candidates import candidates
-from omni_pipeline.tuning.search import Search
-from omni_pipeline.tuning.trial import Trial, as_toml, run_trial
 
 QUEUE, THREADS = {"stages.tts.queue": 16}, {"stages.flow.threads": 8}
 

@@ -11,14 +11,14 @@ from helpers import REPLY, ROOT, loud, only, quiet, speech_of, text_of, write_wa
 
 from omni_pipeline import Frame, Message, OmniError, Options, Settings, Speech, open_engine
 from omni_pipeline.backends.builtin.flow import TorchFlow
-from omni_pipeline.cache import cache_folder
 from omni_pipeline.commands import main
-from omni_pipeline.gguf_file import GgufFile
-from omni_pipeline.hub import RemoteFile
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm import voice_file
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.voices import features, models, store
+from omni_pipeline.weights.cache import cache_folder
+from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.hub import RemoteFile
 
 CLIP = ROOT / "omni_pipeline/assets/question.wav"
 TOKENIZER = """tokenizer (float[1, 128, T] feats, int32[1] feats_length) => (int64[1, N] indices) {

@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from omni_pipeline import engine
+from omni_pipeline.engine import engine
 from omni_pipeline.runtime import channel, run
 from omni_pipeline.runtime.timeline import Timeline
 

@@ -7,7 +7,7 @@ import re
 import gguf
 import numpy as np
 
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 class Tags:

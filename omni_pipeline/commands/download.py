@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.hub import fetch, look_up, require_space
 from omni_pipeline.lite.models import find_models
 from omni_pipeline.minicpm.bundle import FILES, LLM_FILE, TOKENIZER_CONFIG
+from omni_pipeline.weights.hub import fetch, look_up, require_space
 
 RELEASE = "openbmb/MiniCPM-o-4_5-gguf"
 PYTORCH_RELEASE = "openbmb/MiniCPM-o-4_5"  # holds the forbidden-token list, which no GGUF file does

@@ -17,18 +17,18 @@ import numpy as np
 from omni_pipeline.commands import exit_now
 from omni_pipeline.commands.options import add_settings, read_settings, whole_number
 from omni_pipeline.commands.view import View, dropped, notice, print_engine, progress
-from omni_pipeline.conversation import Conversation
-from omni_pipeline.destination import REPORT, Destination
 from omni_pipeline.devices.peaks import watch_devices
-from omni_pipeline.engine import Engine, open_engine
+from omni_pipeline.engine.conversation import Conversation
+from omni_pipeline.engine.engine import Engine, open_engine
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame
-from omni_pipeline.lite.recipe import ignored_settings
 from omni_pipeline.media.microphone import Microphone
 from omni_pipeline.media.recording import NumberedFrames, Recording
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.perf.summary import summary_lines
-from omni_pipeline.recorder import Recorder
+from omni_pipeline.recipes.lite import ignored_settings
+from omni_pipeline.recorder.destination import REPORT, Destination
+from omni_pipeline.recorder.recorder import Recorder
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.settings import Settings
 from omni_pipeline.text import one_line

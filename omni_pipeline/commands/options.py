@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from omni_pipeline.config import Choice, load_settings
 from omni_pipeline.settings import Settings
+from omni_pipeline.settings.loading import Choice, load_settings
 
 
 class _Choose(argparse.Action):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from omni_pipeline.ascend.install import install_llama
-from omni_pipeline.ascend.patches import patch_tree
+from omni_pipeline.devices.ascend.install import install_llama
+from omni_pipeline.devices.ascend.patches import patch_tree
 from omni_pipeline.errors import OmniError
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from omni_pipeline.backends import open_backend
 from omni_pipeline.commands.options import add_settings, read_settings
-from omni_pipeline.engine import share_process
+from omni_pipeline.conformance.probes import MODULES, Arrays, probe
+from omni_pipeline.engine.engine import share_process
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.probes import MODULES, Arrays, probe
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

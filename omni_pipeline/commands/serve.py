@@ -17,9 +17,8 @@ from fastapi import FastAPI
 
 from omni_pipeline.commands.options import add_settings, whole_number
 from omni_pipeline.commands.view import notice, print_engine, progress
-from omni_pipeline.config import VARIABLES, Choice, load_settings
 from omni_pipeline.devices.choice import is_fitted
-from omni_pipeline.engine import Engine, open_engine
+from omni_pipeline.engine.engine import Engine, open_engine
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.server.access import Access, is_loopback
@@ -29,6 +28,7 @@ from omni_pipeline.server.host import Host
 from omni_pipeline.server.replicas import open_replicas
 from omni_pipeline.server.running import listen, serve
 from omni_pipeline.settings import Settings
+from omni_pipeline.settings.loading import VARIABLES, Choice, load_settings
 
 _LLAMA_FLAGS = {
     "--temp --temperature": "sampling.temperature",

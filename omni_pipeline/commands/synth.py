@@ -6,11 +6,11 @@ import argparse
 from pathlib import Path
 
 from omni_pipeline.commands.options import whole_number
+from omni_pipeline.conformance.seeded import SIZES, bundle_files
 from omni_pipeline.errors import OmniError
-from omni_pipeline.gguf_file import GgufFile
-from omni_pipeline.hub import require_space
 from omni_pipeline.minicpm.bundle import LLM_FILE, WEIGHTS_KEY
-from omni_pipeline.seeded import SIZES, bundle_files
+from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.hub import require_space
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

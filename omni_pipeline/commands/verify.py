@@ -9,14 +9,14 @@ import time
 from concurrent.futures import Future
 
 from omni_pipeline.backends import open_backend
+from omni_pipeline.backends.placing import place
 from omni_pipeline.commands.options import add_settings, read_settings
-from omni_pipeline.engine import share_process
+from omni_pipeline.conformance.probes import MODULES, Arrays, probe
+from omni_pipeline.conformance.trials import trial, worst_error
+from omni_pipeline.engine.engine import share_process
 from omni_pipeline.errors import OmniError, StageError
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.interfaces import Backend
-from omni_pipeline.minicpm.probes import MODULES, Arrays, probe
-from omni_pipeline.minicpm.trials import trial, worst_error
-from omni_pipeline.placing import place
 from omni_pipeline.settings import Settings
 from omni_pipeline.text import one_line
 

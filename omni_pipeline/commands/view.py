@@ -11,9 +11,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from omni_pipeline.engine.overload import overload_notice
 from omni_pipeline.events import INPUT_RATE, Decision, Dropped, Heard, Speech
-from omni_pipeline.overload import overload_notice
-from omni_pipeline.perf.ledger import Ledger, Record
+from omni_pipeline.recorder.ledger import Ledger, Record
 from omni_pipeline.runtime.placement import format_cpus
 from omni_pipeline.runtime.stage import Event, Interrupted
 from omni_pipeline.text import one_line

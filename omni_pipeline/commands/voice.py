@@ -6,14 +6,14 @@ import argparse
 import os
 from pathlib import Path
 
+from omni_pipeline.backends.placing import place
 from omni_pipeline.commands.options import add_settings, read_settings
-from omni_pipeline.config import Choice
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
-from omni_pipeline.placing import place
+from omni_pipeline.settings.loading import Choice
 from omni_pipeline.voices.making import LONGEST_CLIP_S, SHORTEST_CLIP_S, clip_problem, make_voice
 from omni_pipeline.voices.models import download_models, find_models
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni_pipeline.ascend.process import logical_number
-from omni_pipeline.ascend.smi import Chip, Smi, Usage
+from omni_pipeline.devices.ascend.process import logical_number
+from omni_pipeline.devices.ascend.smi import Chip, Smi, Usage
 from omni_pipeline.devices.tools import ToolError, ask
 from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import SYSFS, numa_nodes

@@ -7,9 +7,9 @@ import os
 import shutil
 from contextlib import suppress
 
-from omni_pipeline.ascend import process
-from omni_pipeline.ascend.process import MissingDeviceError
-from omni_pipeline.ascend.smi import Smi
+from omni_pipeline.devices.ascend import process
+from omni_pipeline.devices.ascend.process import MissingDeviceError
+from omni_pipeline.devices.ascend.smi import Smi
 from omni_pipeline.devices.tools import ToolError, ask
 from omni_pipeline.errors import OmniError
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from omni_pipeline.devices.choice import local_name
 from omni_pipeline.errors import OmniError
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _ON_NPU = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
 _MIB = 1 << 20

@@ -10,9 +10,9 @@ import numpy as np
 
 from omni_pipeline.errors import ContextError
 from omni_pipeline.lite.playback import Reply
+from omni_pipeline.llm.sampling import draw, finite, penalise, random_stream
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.interfaces import LanguageModel
-from omni_pipeline.minicpm.vocabulary import Vocabulary
-from omni_pipeline.sampling import draw, finite, penalise, random_stream
 from omni_pipeline.settings import Settings
 
 SYSTEM_PROMPT = "You are a helpful voice assistant. Answer in plain spoken English. Keep facts to one sentence."

@@ -9,9 +9,9 @@ from pathlib import Path
 import gguf
 from safetensors import safe_open
 
-from omni_pipeline.cache import derived
-from omni_pipeline.gguf_file import GgufFile, write_gguf
 from omni_pipeline.lite.models import Models, read_json, reading
+from omni_pipeline.weights.cache import derived
+from omni_pipeline.weights.gguf_file import GgufFile, write_gguf
 
 _FORMAT_VERSION = 1
 # Decoding is bound by memory traffic, which this halves against F16.

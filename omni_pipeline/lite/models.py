@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.hub import look_up, reaching
+from omni_pipeline.weights.hub import look_up, reaching
 
 _WHISPER, _LLM, _VOICES = "openai/whisper-base", "HuggingFaceTB/SmolLM2-360M-Instruct", "rhasspy/piper-voices"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

@@ -11,9 +11,9 @@ import soxr
 from omni_pipeline.events import Floats, Speech
 from omni_pipeline.lite.models import Models, read_json
 from omni_pipeline.lite.playback import OUTPUT_RATE, Reply
+from omni_pipeline.llm.sampling import finite, random_stream
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Stage
-from omni_pipeline.sampling import finite, random_stream
 from omni_pipeline.settings import Settings
 
 _PAUSE_SAMPLES = OUTPUT_RATE // 10  # after each phrase

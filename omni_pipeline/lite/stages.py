@@ -8,10 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from omni_pipeline.chat.history import History
-from omni_pipeline.chat.layout import ChatMl, plain_instruction, text_entries
 from omni_pipeline.events import INPUT_RATE, Decision, Floats, Frame, Heard, Text
-from omni_pipeline.framing import Framer
 from omni_pipeline.inputs import Clip, Opening, Part, Request, Step
 from omni_pipeline.lite.chat import SYSTEM_PROMPT, Chat
 from omni_pipeline.lite.llm_file import loadable_llm
@@ -19,9 +16,12 @@ from omni_pipeline.lite.phrases import Phrases
 from omni_pipeline.lite.playback import OUTPUT_RATE, Reply
 from omni_pipeline.lite.speech_stages import LiteStage, Phrase
 from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, Utterances, spoken_pieces
-from omni_pipeline.minicpm.vocabulary import Vocabulary
-from omni_pipeline.prefix import PrefixCache
-from omni_pipeline.recipe import llm_options
+from omni_pipeline.llm.history import History
+from omni_pipeline.llm.layout import ChatMl, plain_instruction, text_entries
+from omni_pipeline.llm.prefix import PrefixCache
+from omni_pipeline.llm.vocabulary import Vocabulary
+from omni_pipeline.media.framing import Framer
+from omni_pipeline.recipes.recipe import llm_options
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Drain, Interrupted, Lap
 from omni_pipeline.settings import Settings

@@ -9,7 +9,7 @@ from importlib.metadata import distribution
 import numpy as np
 
 from omni_pipeline.events import INPUT_RATE, Floats
-from omni_pipeline.sampling import finite
+from omni_pipeline.llm.sampling import finite
 
 STEP = 512  # samples: 32 ms. The counts below are in steps.
 _CONFIRM = 7  # of speech, before it counts as talking; a cough or a click stays under it

@@ -11,10 +11,10 @@ from omni_pipeline.backends.builtin.layers import Target, Weights, attend, split
 from omni_pipeline.backends.builtin.whisper import WhisperEncoder
 from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.lite.models import Models, read_json, reading
+from omni_pipeline.llm.sampling import finite
+from omni_pipeline.llm.vocabulary import SPELLING
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.mel import CLIP_SAMPLES, HOP, clip_mel, whisper_filters
-from omni_pipeline.minicpm.vocabulary import SPELLING
-from omni_pipeline.sampling import finite
 
 _EPS = 1e-5
 _PEAK = 0.7  # every utterance is scaled to this

@@ -13,7 +13,7 @@ import av.container
 import av.error
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.gguf_file import LFS_POINTER
+from omni_pipeline.files import LFS_POINTER
 
 # Playlists and the like could make FFmpeg open other files or addresses. No protocol has this name.
 _OPTIONS = {"protocol_whitelist": "none"}

@@ -16,8 +16,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Picture
-from omni_pipeline.framing import MAX_PIXELS, check_picture_size
 from omni_pipeline.media.container import check_start, open_media
+from omni_pipeline.media.framing import MAX_PIXELS, check_picture_size
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none of these runs another program
 _DECODER_THREADS = 2  # FFmpeg would start one for each CPU, beside the stages' own

@@ -15,8 +15,8 @@ import numpy as np
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Floats, Frame, Picture
-from omni_pipeline.framing import Framer, check_picture_size
 from omni_pipeline.media.container import open_media
+from omni_pipeline.media.framing import Framer, check_picture_size
 from omni_pipeline.media.pictures import moving_pictures, read_picture, video_pictures
 from omni_pipeline.media.sound import SoundTrack, check_length
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.voice_file import check_voice, voice_steps
+from omni_pipeline.weights.gguf_file import GgufFile
 
 LLM_FILE = "MiniCPM-o-4_5-F16.gguf"
 FILES = {

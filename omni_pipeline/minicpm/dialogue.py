@@ -10,13 +10,13 @@ import numpy as np
 
 from omni_pipeline.events import Decision, Floats
 from omni_pipeline.inputs import Opening, Step
+from omni_pipeline.llm.prefix import PrefixCache, positions
+from omni_pipeline.llm.sampling import finite
+from omni_pipeline.llm.vocabulary import Vocabulary
+from omni_pipeline.llm.window import Window
 from omni_pipeline.minicpm.prompts import duplex_prompt
 from omni_pipeline.minicpm.samplers import TokenSampler
-from omni_pipeline.minicpm.vocabulary import Vocabulary
-from omni_pipeline.minicpm.window import Window
-from omni_pipeline.prefix import PrefixCache, positions
 from omni_pipeline.runtime.stage import Interrupted, Lap
-from omni_pipeline.sampling import finite
 from omni_pipeline.settings import Settings
 
 _SOUND_ROWS = 10

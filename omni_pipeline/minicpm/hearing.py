@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.interfaces import AudioEncoder
 from omni_pipeline.minicpm.mel import CLIP_SAMPLES, FFT, MelStream, clip_mel
+from omni_pipeline.weights.gguf_file import GgufFile
 
 EMBEDDING_SAMPLES = 1600
 

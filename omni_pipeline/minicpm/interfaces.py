@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 class VisionEncoder(Protocol):

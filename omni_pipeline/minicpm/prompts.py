@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from omni_pipeline.chat.layout import END_THINK, THINK, ChatMl, Entry
 from omni_pipeline.events import Floats
 from omni_pipeline.inputs import Clip, Opening, Request, Still
+from omni_pipeline.llm.layout import END_THINK, THINK, ChatMl, Entry
+from omni_pipeline.llm.prefix import Piece, Position
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.interfaces import LanguageModel
 from omni_pipeline.minicpm.sight import Seen
-from omni_pipeline.minicpm.vocabulary import Vocabulary
-from omni_pipeline.prefix import Piece, Position
 
 DUPLEX_PROMPT = "Streaming Omni Conversation."
 _BEFORE_VOICE = "Clone the voice in the provided audio prompt."

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from omni_pipeline.events import Floats
+from omni_pipeline.llm.sampling import draw, finite, penalise
+from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.bundle import END_CODE
-from omni_pipeline.minicpm.vocabulary import Vocabulary
-from omni_pipeline.sampling import draw, finite, penalise
 from omni_pipeline.settings import Sampling
 
 _CODE_WINDOW = 16

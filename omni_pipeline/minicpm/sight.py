@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from omni_pipeline.events import Floats, Picture
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.interfaces import VisionEncoder
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 class Seen(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from omni_pipeline.events import Floats
+from omni_pipeline.llm.window import Window
 from omni_pipeline.minicpm.bundle import AUDIO_BOS, END_CODE, Bundle
 from omni_pipeline.minicpm.interfaces import Decoder
-from omni_pipeline.minicpm.window import Window
 
 CHUNK_CODES = 25
 CHAT_WORDS = 10  # tokens in one condition of a chat: the model was trained on this number

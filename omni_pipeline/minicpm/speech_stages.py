@@ -10,8 +10,8 @@ import numpy as np
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats, Speech
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.inputs import Opening
+from omni_pipeline.llm.sampling import finite, random_stream
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.dialogue import Words
 from omni_pipeline.minicpm.samplers import sample_chat_code, sample_code
@@ -20,7 +20,7 @@ from omni_pipeline.minicpm.stage import ModelStage
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE, SILENCE_CODE, WINDOW_CODES, CodeBuffer, WaveStream, mel_frames
 from omni_pipeline.minicpm.voice_file import voice_temperature
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.sampling import finite, random_stream
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from omni_pipeline.chat.history import History, check_fit
-from omni_pipeline.chat.writer import Spoken
 from omni_pipeline.events import INPUT_RATE, Floats, Text
 from omni_pipeline.inputs import Clip, Opening, Request, Step, Still
+from omni_pipeline.llm.history import History, check_fit
+from omni_pipeline.llm.prefix import PrefixCache
+from omni_pipeline.llm.sampling import finite, random_stream
+from omni_pipeline.llm.vocabulary import Vocabulary
+from omni_pipeline.llm.writer import Spoken
 from omni_pipeline.minicpm.bundle import TOKENIZER_CONFIG
 from omni_pipeline.minicpm.dialogue import Dialogue, Words
 from omni_pipeline.minicpm.hearing import EMBEDDING_SAMPLES, Hearing
@@ -20,11 +23,8 @@ from omni_pipeline.minicpm.sight import Seen, Sight
 from omni_pipeline.minicpm.speaker import CHAT_WORDS
 from omni_pipeline.minicpm.speech_stages import FlowStage, TtsStage, VocoderStage
 from omni_pipeline.minicpm.stage import ModelStage
-from omni_pipeline.minicpm.vocabulary import Vocabulary
-from omni_pipeline.prefix import PrefixCache
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Lap
-from omni_pipeline.sampling import finite, random_stream
 
 __all__ = ["ApmStage", "FlowStage", "LlmStage", "ModelStage", "TtsStage", "VocoderStage", "VpmStage"]
 

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import gguf
 
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile, write_gguf
+from omni_pipeline.weights.gguf_file import GgufFile, write_gguf
 
 VERSION = 2  # the official file's
 _KEYS = "mtmd.prompt_cache."

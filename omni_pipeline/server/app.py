@@ -16,7 +16,7 @@ from starlette.staticfiles import StaticFiles
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import Access, Guard
-from omni_pipeline.server.backend.routes import backend_router
+from omni_pipeline.server.demo.routes import backend_router
 from omni_pipeline.server.errors import RequestError, error_body, error_response
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.openai.routes import openai_router

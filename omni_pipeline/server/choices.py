@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from omni_pipeline import Engine
-from omni_pipeline.config import Choice, load_settings
 from omni_pipeline.server.errors import Wire
+from omni_pipeline.settings.loading import Choice, load_settings
 
 _SETTINGS = {
     "seed": "seed",

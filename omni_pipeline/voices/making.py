@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.llm.sampling import finite, random_stream
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, SILENCE_CODE
 from omni_pipeline.minicpm.voice_file import Voice, voice_shapes, write_voice
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.sampling import finite, random_stream
 from omni_pipeline.voices.features import flow_mel
 from omni_pipeline.voices.models import speaker_vector, speech_codes
 

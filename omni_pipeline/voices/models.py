@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_pipeline.cache import cache_folder
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.hub import fetch, look_up, require_space
 from omni_pipeline.minicpm.bundle import END_CODE, Bundle
 from omni_pipeline.voices.features import speaker_features, tokenizer_features
+from omni_pipeline.weights.cache import cache_folder
+from omni_pipeline.weights.hub import fetch, look_up, require_space
 
 MODELS = TOKENIZER, SPEAKER = "speech_tokenizer_v2_25hz.onnx", "campplus.onnx"
 _REPO, _IN_REPO = "openbmb/MiniCPM-o-4_5", "assets/token2wav"

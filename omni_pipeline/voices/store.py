@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import soxr
 
-from omni_pipeline.cache import derived
+from omni_pipeline.backends.placing import place
 from omni_pipeline.events import INPUT_RATE, Floats
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.inputs import Opening
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
 from omni_pipeline.minicpm.voice_file import VERSION, check_voice
-from omni_pipeline.placing import place
 from omni_pipeline.settings import Settings
 from omni_pipeline.voices.making import LONGEST_CLIP_S, clip_problem, make_voice
 from omni_pipeline.voices.models import MODELS, find_models
+from omni_pipeline.weights.cache import derived
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _KEPT = 4  # of 200 MB or more each
 

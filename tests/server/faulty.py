@@ -6,7 +6,7 @@ from pathlib import Path
 
 from omni_pipeline.commands import main
 from omni_pipeline.runtime.pipeline import Pipeline
-from omni_pipeline.server.backend import link
+from omni_pipeline.server.demo import link
 
 
 def with_faults(name, process):

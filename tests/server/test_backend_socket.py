@@ -5,7 +5,7 @@ from serving import CHAT_REPLY, Client, b64, kinds, picture, said, samples
 from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Decision, Interrupted, Speech
-from omni_pipeline.server.backend.order import Order
+from omni_pipeline.server.demo.order import Order
 from omni_pipeline.server.live import Update
 
 AT_ONCE = {"force_listen_count": 0}

@@ -15,7 +15,7 @@ from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Frame, Options, Settings, open_engine
 from omni_pipeline.runtime.watchdog import Pulse
-from omni_pipeline.server.backend import link
+from omni_pipeline.server.demo import link
 from omni_pipeline.server.host import Host
 
 AT_ONCE = {"force_listen_count": 0}

@@ -15,8 +15,8 @@ from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Decision, Dropped, OmniError, Options
 from omni_pipeline.server.access import Access
-from omni_pipeline.server.backend import messages
-from omni_pipeline.server.backend.order import Order
+from omni_pipeline.server.demo import messages
+from omni_pipeline.server.demo.order import Order
 from omni_pipeline.server.errors import parse
 from omni_pipeline.server.live import Update
 from omni_pipeline.server.stream import requests

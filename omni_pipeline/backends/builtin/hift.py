@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.token2wav import FRAME_SAMPLES, HARMONICS, OUTPUT_RATE, TAIL_FRAMES, WINDOW_CODES, mel_frames
+from omni_pipeline.weights.gguf_file import GgufFile
 
 Value = Any  # [channels, time], in the form that the `Ops` at hand gives it
 

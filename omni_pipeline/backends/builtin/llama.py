@@ -16,9 +16,9 @@ from omni_pipeline.backends.tags import Tags
 from omni_pipeline.devices.ggml import check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.llm.sampling import finite
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.sampling import finite
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _BATCH = 256  # rows in one call: a unit with a picture has 79
 

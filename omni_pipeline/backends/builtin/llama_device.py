@@ -9,12 +9,12 @@ from pathlib import Path
 
 import llama_cpp
 
-from omni_pipeline.ascend.install import REINSTALL
 from omni_pipeline.backends.builtin import llama_log
+from omni_pipeline.devices.ascend.install import REINSTALL
 from omni_pipeline.devices.choice import bind_thread
 from omni_pipeline.devices.ggml import check_arrived, check_loadable, ggml_name
 from omni_pipeline.errors import OmniError
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _ALL_LAYERS = 9999
 

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from omni_pipeline.backends.builtin.layers import Target, Weights, attend, attention_mask, split_heads
 from omni_pipeline.backends.builtin.step import Step
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _RESAMPLER_HEAD = 128
 _RESAMPLER_EPS = 1e-6

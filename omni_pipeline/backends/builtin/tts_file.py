@@ -8,8 +8,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from omni_pipeline.cache import derived
-from omni_pipeline.gguf_file import GgufFile, write_gguf
+from omni_pipeline.weights.cache import derived
+from omni_pipeline.weights.gguf_file import GgufFile, write_gguf
 
 _FORMAT_VERSION = 1
 

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 from omni_pipeline.backends.builtin.layers import Target, Weights, attend, attention_mask, split_heads
 from omni_pipeline.backends.builtin.step import Step
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import MEL_BINS
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _EPS = 1e-5
 _SECOND = 50  # positions

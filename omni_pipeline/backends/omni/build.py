@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from omni_pipeline.cache import derived
 from omni_pipeline.errors import OmniError
 from omni_pipeline.settings import Settings
+from omni_pipeline.weights.cache import derived
 
 REVISION = "branch bench/huawei at 028fb52"
 GGML_VERSION = "0.13.1"

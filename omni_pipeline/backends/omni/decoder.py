@@ -14,10 +14,10 @@ from omni_pipeline.backends.tags import Tags
 from omni_pipeline.devices.ggml import check_arrived, check_loadable, check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
+from omni_pipeline.llm.sampling import finite
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.sampling import finite
 from omni_pipeline.settings import Settings
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 class OmniDecoder(Module):

@@ -7,8 +7,8 @@ import numpy as np
 from omni_pipeline.backends.omni.library import Library, Module
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _MOST_PATCHES = 1024  # along one side: the encoder has arrays of this size on its stack
 _CHUNK_FRAMES = 100

@@ -14,9 +14,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_pipeline.ascend.process import SOURCE_CANN
 from omni_pipeline.backends.omni.build import GGML_VERSION, REVISION, Build
 from omni_pipeline.backends.omni.one_ggml import claim_ggml
+from omni_pipeline.devices.ascend.process import SOURCE_CANN
 from omni_pipeline.devices.ggml import ggml_name
 from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import Placement

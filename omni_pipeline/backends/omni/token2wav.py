@@ -9,10 +9,10 @@ import numpy as np
 from omni_pipeline.backends.omni.library import Library, Module
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.gguf_file import GgufFile
 from omni_pipeline.minicpm.bundle import END_CODE, MEL_BINS, Bundle
 from omni_pipeline.minicpm.token2wav import FRAME_SAMPLES, SILENCE_CODE, WINDOW_CODES, mel_frames
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile
 
 # llama.cpp-omni has the official model's sizes written into it, and aborts the process on any others.
 _WIDTH, _BLOCKS, _HEADS, _ENCODER_LAYERS = 512, 16, 8, 10

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 
 from omni_pipeline import ContextError, Engine
-from omni_pipeline.server.backend.link import Json
+from omni_pipeline.server.demo.link import Json
 from omni_pipeline.server.errors import error_body
 
 

@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from omni_pipeline import Finished, OmniError, Speech, Text
-from omni_pipeline.server.backend.link import SEND_S, Json
-from omni_pipeline.server.backend.routes import IDLE_S, until_closed
+from omni_pipeline.server.demo.link import SEND_S, Json
+from omni_pipeline.server.demo.routes import IDLE_S, until_closed
 from omni_pipeline.server.errors import RequestError, status_of
 from omni_pipeline.server.host import Host, Session
 from omni_pipeline.server.openai.common import error_object, model_name, new_id

@@ -7,7 +7,7 @@ import time
 
 from fastapi import APIRouter, Request, Response, WebSocket
 
-from omni_pipeline.server.backend.link import Json
+from omni_pipeline.server.demo.link import Json
 from omni_pipeline.server.errors import RequestError, parse
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.openai.common import model_name

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni_pipeline.config import flatten
 from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import SYSFS, allowed_cpus, cpu_quota, numa_nodes
 from omni_pipeline.settings import Settings
+from omni_pipeline.settings.loading import flatten
 
 _CARDS = {"npu": ("NPU",), "cuda": ("GPU",), "gpu": ("NPU", "GPU"), "auto": ("NPU", "GPU")}  # Ray's resources
 

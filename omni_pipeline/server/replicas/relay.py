@@ -15,7 +15,7 @@ from starlette.websockets import WebSocketDisconnect
 
 from omni_pipeline.server.access import Access, Guard
 from omni_pipeline.server.app import create_app
-from omni_pipeline.server.backend.link import SEND_S
+from omni_pipeline.server.demo.link import SEND_S
 from omni_pipeline.server.errors import RequestError, error_response
 from omni_pipeline.server.replicas.farewell import farewell
 from omni_pipeline.server.replicas.fleet import Fleet, Slot

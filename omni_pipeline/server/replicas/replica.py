@@ -11,7 +11,7 @@ from typing import Any
 
 from starlette.types import Message, Scope
 
-from omni_pipeline.engine import open_engine
+from omni_pipeline.engine.engine import open_engine
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.app import create_app
 from omni_pipeline.server.errors import error_body

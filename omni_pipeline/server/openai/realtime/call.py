@@ -11,8 +11,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_pipeline import Engine, OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.server.backend.link import Json
-from omni_pipeline.server.backend.routes import IDLE_S, until_closed
+from omni_pipeline.server.demo.link import Json
+from omni_pipeline.server.demo.routes import IDLE_S, until_closed
 from omni_pipeline.server.errors import RequestError, Wire, parse, status_of
 from omni_pipeline.server.host import Host, Session
 from omni_pipeline.server.openai.common import new_id

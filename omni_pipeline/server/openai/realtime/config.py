@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasPath, Field
 
 from omni_pipeline import Engine, OmniError
-from omni_pipeline.server.backend.link import Json
+from omni_pipeline.server.demo.link import Json
 from omni_pipeline.server.errors import Wire
 from omni_pipeline.server.openai.common import model_name
 from omni_pipeline.server.openai.content import PCM_RATE

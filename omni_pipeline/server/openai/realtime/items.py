@@ -13,7 +13,7 @@ from pydantic import Field
 from omni_pipeline import Engine, Message, OmniError
 from omni_pipeline.events import INPUT_RATE, Floats, Picture
 from omni_pipeline.media.sound import check_length
-from omni_pipeline.server.backend.link import Json
+from omni_pipeline.server.demo.link import Json
 from omni_pipeline.server.errors import Wire
 from omni_pipeline.server.media import LONGEST_MESSAGE_S, PixelBudget
 from omni_pipeline.server.openai.common import new_id

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.server.backend.link import SEND_S, Json
+from omni_pipeline.server.demo.link import SEND_S, Json
 from omni_pipeline.server.openai.common import error_object, new_id
 
 _log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ import soxr
 
 from omni_pipeline import Frame, OmniError
 from omni_pipeline.events import INPUT_RATE, Floats
-from omni_pipeline.framing import Framer
 from omni_pipeline.lite.turns import STEP, Began, SpeechDetector, Utterances
+from omni_pipeline.media.framing import Framer
 from omni_pipeline.media.sound import check_length
 from omni_pipeline.server.media import LONGEST_MESSAGE_S
 from omni_pipeline.server.openai.content import PCM_RATE

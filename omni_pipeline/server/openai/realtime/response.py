@@ -7,8 +7,8 @@ from typing import Any
 
 from omni_pipeline import ContextError, Engine, Finished, Heard, Message, OmniError, Options, Speech, Text
 from omni_pipeline.events import INPUT_RATE
-from omni_pipeline.server.backend.link import Json
 from omni_pipeline.server.choices import reply_tokens
+from omni_pipeline.server.demo.link import Json
 from omni_pipeline.server.errors import status_of
 from omni_pipeline.server.host import Session
 from omni_pipeline.server.live import Live

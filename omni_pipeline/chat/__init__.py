@@ -1,1 +1,0 @@
-"""Turn-based chat, whichever model answers."""

@@ -1,0 +1,75 @@
+"""Every check, in the order in which their findings should be mended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from omni_pipeline.backends import backend_of
+from omni_pipeline.commands.doctor import capacity, software
+from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
+from omni_pipeline.commands.doctor.hardware import Hardware
+from omni_pipeline.devices.cards import find_card
+from omni_pipeline.devices.choice import is_fitted
+from omni_pipeline.devices.placing import arrange, device_asked
+from omni_pipeline.errors import OmniError
+from omni_pipeline.settings import Settings
+
+
+def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Finding]:
+    devices = _meant_devices(settings, hardware)
+    builtin = {stage: device for stage, device in devices.items() if backend_of(settings, stage) == "builtin"}
+    cards = sorted(set(devices.values()) - {"cpu"})
+    npus = [card for card in cards if card.startswith("npu")]
+
+    yield from hardware.check_host()
+    if not cards:
+        yield ok("device", "the CPU" + ": no driver lists an NPU or a GPU" * (settings.device == "auto"))
+    if len(npus) > 1:
+        yield error("device", f"the stages name {' and '.join(npus)}", "a process can use one NPU only")
+    if npus:
+        yield from hardware.check_npu(int(npus[0].partition(":")[2]))
+        yield from software.check_variables()
+        yield from software.check_cann(with_torch=npus[0] in builtin.values())
+    if builtin:
+        for device in sorted(set(builtin.values()) - {"cpu"}) or ["cpu"]:
+            yield from software.check_torch(device)
+    if decoders := [builtin[stage].partition(":")[0] for stage in ("llm", "tts") if stage in builtin]:
+        yield from software.check_llama(max(decoders))  # "cpu" sorts first
+    yield from software.check_omni(settings, needed=len(builtin) < len(devices))
+
+    needs: dict[str, float] = {}
+    yield from capacity.check_model(settings, devices, needs)
+    yield _check_numa(settings, devices, sysfs)
+    yield from capacity.check_host_memory(needs.get("cpu", 0), sysfs)
+    for device in cards:
+        if card := find_card(device, sysfs):
+            yield from capacity.check_device_memory(device, needs.get(device, 0), card.usage())
+
+
+def _meant_devices(settings: Settings, hardware: Hardware) -> dict[str, str]:
+    """Where each stage would run if all were well: `auto` is the card that is fitted, usable or not."""
+    stages = ["vpm"] * settings.vision + ["apm", "llm"] + ["tts", "flow", "vocoder"] * settings.speech
+    fitted = "npu" if hardware.chips or hardware.driver_fails else "cuda" if is_fitted("cuda") else None
+    kinds = {"auto": fitted or "cpu", "gpu": fitted or "cuda"}
+    devices = {}
+    for stage in stages:
+        kind, _, index = device_asked(settings, stage).partition(":")
+        kind = kinds.get(kind, kind)
+        devices[stage] = kind if kind == "cpu" else f"{kind}:{int(index or 0)}"
+    return devices
+
+
+def _check_numa(settings: Settings, devices: Mapping[str, str], sysfs: Path) -> Finding:
+    try:
+        placements = arrange(settings, devices, sysfs)
+    except OmniError as fault:
+        return error("NUMA", str(fault), "use --numa-node auto, and name only CPUs that this process may use")
+    reason = placements["llm"].reason
+    if reason.startswith("not pinned"):
+        return warning("NUMA", reason, "give the container the card's CPUs (docker --cpuset-cpus), or pass --numa-node")
+    groups: dict[str, list[str]] = {}
+    for stage, placement in placements.items():
+        groups.setdefault(str(placement), []).append(stage)
+    stages = "; ".join(f"{', '.join(names)}: {where}" for where, names in groups.items())
+    return ok("NUMA", f"{reason or 'no node to choose'}; {stages}")

@@ -1,0 +1,1 @@
+"""Evidence that the modules compute the right thing: probes, trial inputs and seeded weights."""

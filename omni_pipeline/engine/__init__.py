@@ -1,0 +1,1 @@
+"""A loaded model and the conversations that it holds: the public classes."""

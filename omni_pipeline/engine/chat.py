@@ -1,0 +1,99 @@
+"""One turn-based chat: messages go in, events come out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from omni_pipeline.engine.session import Session
+from omni_pipeline.errors import ContextError, OmniError, StageError
+from omni_pipeline.events import INPUT_RATE, Frame, Message
+from omni_pipeline.inputs import Clip, Part, Request, Still
+from omni_pipeline.media.framing import check_frame, check_picture, check_sound
+from omni_pipeline.runtime.stage import Event
+
+_ROLES = ("system", "user", "assistant")
+_SHORTEST_CLIP = INPUT_RATE // 10  # one embedding's worth
+
+
+class Chat(Session):
+    """Made by `Engine.chat`."""
+
+    _CHANGEABLE = ("sampling", "max_slices", "speech", "seed")
+
+    def ask(
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int | None = None,
+        thinking: bool = False,
+        thinking_budget: int | None = None,
+    ) -> int:
+        """Add the messages to the history, and return the turn of the reply, which comes through `events`.
+
+        `max_tokens` counts thoughts too; without it the reply may fill the context.
+        """
+        if not isinstance(messages, Sequence) or not messages or not all(isinstance(m, Message) for m in messages):
+            raise OmniError("a request needs a list of one or more messages")
+        for name, count, least in (("max_tokens", max_tokens, 1), ("thinking_budget", thinking_budget, 0)):
+            if count is not None and (type(count) is not int or count < least):
+                raise OmniError(f"{name} should be a whole number from {least} up, not {count!r}")
+        if thinking:
+            self._require("thinking")
+        contents = tuple((message.role, self._content(message)) for message in messages)
+        self._start_clock()
+        request = Request(
+            messages=contents,
+            turn=self._inputs,
+            settings=self._settings,
+            cut=self._count_input(self._run.timeline.now()),
+            max_tokens=max_tokens,
+            thinking=thinking,
+            thinking_budget=thinking_budget,
+        )
+        self._run.push(request, request.turn + 1)
+        return request.turn
+
+    def events(self) -> Iterator[Event]:
+        """Every event until the chat is over. Raises `ContextError` if a request did not fit, else `OmniError`."""
+        try:
+            yield from super().events()
+        except StageError as error:
+            if isinstance(error.__cause__, ContextError):
+                raise error.__cause__ from None
+            raise
+
+    def end(self) -> None:
+        """There are no more requests. The replies are finished, and then `events` ends."""
+        self._run.end()
+
+    def _content(self, message: Message) -> tuple[Part, ...]:
+        if message.role not in _ROLES:
+            raise OmniError(f"a message's role should be {', '.join(_ROLES)}, not {message.role!r}")
+        items = message.content if isinstance(message.content, list | tuple) else [message.content]
+        parts = tuple(part for item in items for part in self._parts(item))
+        for part in parts:
+            if not isinstance(part, str):
+                self._require("sound" if isinstance(part, Clip) else "pictures")
+        return parts
+
+    def _parts(self, item: object) -> Iterator[Part]:
+        """Arrays are copied, since the stages read them after `ask` has returned."""
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, Frame):
+            check_frame(item)
+            yield from (Still(picture.copy(), item.max_slices or 1, in_video=True) for picture in item.pictures)
+            if len(item.sound):
+                yield Clip(item.sound.astype(np.float32), in_video=True)
+            if item.text:
+                yield item.text
+        elif not isinstance(item, np.ndarray):
+            raise OmniError(f"a message holds text, sound, pictures and frames, not {type(item).__name__}")
+        elif item.ndim > 2:
+            yield Still(check_picture(item).copy(), self._settings.max_slices)
+        elif len(check_sound(item, "a message's sound")):
+            yield Clip(np.pad(item.astype(np.float32), (0, max(_SHORTEST_CLIP - len(item), 0))))
+        else:
+            raise OmniError("a message's sound holds no samples")

@@ -1,0 +1,144 @@
+"""A loaded model, ready to hold one conversation after another."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+from threadpoolctl import ThreadpoolController
+
+from omni_pipeline.backends import open_backend
+from omni_pipeline.devices.ascend.fallback import refuse_cpu_fallback
+from omni_pipeline.engine.chat import Chat
+from omni_pipeline.engine.conversation import Conversation
+from omni_pipeline.engine.options import Options
+from omni_pipeline.errors import OmniError
+from omni_pipeline.inputs import Opening
+from omni_pipeline.media.recording import read_voice
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.recipes.lite import lite_recipe, lite_settings
+from omni_pipeline.recipes.minicpm import minicpm_recipe
+from omni_pipeline.recipes.recipe import Recipe
+from omni_pipeline.recipes.text import text_recipe
+from omni_pipeline.runtime.pipeline import Pipeline
+from omni_pipeline.runtime.run import Run
+from omni_pipeline.runtime.timeline import Span, Timeline
+from omni_pipeline.settings import Settings
+from omni_pipeline.settings.changes import changed, with_chat_defaults
+from omni_pipeline.voices.store import VoiceStore
+
+_SWITCH_INTERVAL_S = 1e-4
+
+
+class Engine:
+    """Made by `open_engine`. Close it, or use it in a `with` block."""
+
+    def __init__(self, recipe: Recipe, settings: Settings, progress: Callable[[str], None] = lambda _: None) -> None:
+        self.settings = settings
+        self.abilities = recipe.abilities
+        self._recipe = recipe
+        self._pipeline = Pipeline(recipe.nodes, settings.event_queue, settings.stall_timeout)
+        share_process()
+        # Before it aborts, ggml would wait for gdb to walk the whole process, while a server still looks healthy.
+        os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+        began = time.perf_counter()
+        try:
+            with refuse_cpu_fallback():
+                self._pipeline.open(progress)
+        except OmniError:
+            self.close()
+            raise
+        self._load_s = time.perf_counter() - began
+
+    @property
+    def stall(self) -> OmniError | None:
+        """Why no conversation can start, for as long as a stage is stuck in its own code."""
+        return self._pipeline.stall
+
+    def describe(self) -> dict[str, Any]:
+        """What is loaded and where it runs, as it appears in a report."""
+        recipe = self._recipe
+        stages = {
+            node.name: {
+                "queue": node.queue,
+                "device": node.placement.device,
+                "threads": node.placement.threads,
+                "cpus": node.placement.cpus and sorted(node.placement.cpus),
+            }
+            for node in recipe.nodes
+        }
+        reason = recipe.nodes[0].placement.reason
+        return {
+            "engine": recipe.name,
+            "facts": dict(recipe.facts) | ({"placement": reason} if reason else {}),
+            "stages": stages,
+            "frame_samples": recipe.frame_samples,
+            "output_rate": recipe.output_rate,
+            "load_s": round(self._load_s, 3),
+        }
+
+    def start(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Conversation:
+        """Reset the stages for a duplex conversation. `observer` gets every span, on the stages' threads."""
+        if "duplex" not in self.abilities:
+            raise OmniError(f"{self.settings.model} is a text-only model, which can chat but not listen or speak")
+        opening = self._opening(options or Options(), duplex=True)
+        return Conversation(self._run(opening), self._recipe, opening, observer)
+
+    def chat(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Chat:
+        """Reset the stages for a turn-based chat."""
+        opening = self._opening(options or Options(), duplex=False)
+        return Chat(self._run(opening), self._recipe, opening, observer)
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _opening(self, options: Options, duplex: bool) -> Opening:
+        settings = changed(self.settings if duplex else with_chat_defaults(self.settings), options.settings)
+        opening = Opening(settings, duplex, options.raw_prompt, options.reference, options.voice)
+        if settings.speech and "speech" not in self.abilities:
+            notice = "there is no speech, since the engine was opened without it"
+            opening = replace(opening, settings=settings.changed({"speech": False})).noting(notice)
+        return self._recipe.prepare(opening)
+
+    def _run(self, opening: Opening) -> Run:
+        run = self._pipeline.start(Timeline())
+        run.push(opening, frame=0)
+        run.barrier(self._recipe.nodes[-1].name)
+        return run
+
+
+def open_engine(settings: Settings | None = None, progress: Callable[[str], None] = lambda _: None) -> Engine:
+    """Load and warm up MiniCPM-o, a text-only GGUF, or `lite` if no model is named. `progress` hears of each step."""
+    settings = settings or Settings()
+    if settings.model is None:
+        settings = lite_settings(settings)
+        return Engine(lite_recipe(settings), settings, progress)
+    bundle = Bundle(settings.model, settings.voice)
+    if bundle.text_only:
+        settings = settings.changed({"vision": False, "speech": False})
+        return Engine(text_recipe(bundle.llm, settings), settings, progress)
+    reference = read_voice(settings.ref_audio) if settings.ref_audio else None
+    voices = VoiceStore(bundle, settings)
+    return Engine(
+        minicpm_recipe(bundle, open_backend(settings), settings, reference, voices.resolve), settings, progress
+    )
+
+
+def share_process() -> None:
+    """Keep the stages out of each other's way. Both changes hold for the whole process."""
+    # A stage retakes the GIL after every native call, and by default would wait 5 ms for a busy thread each time.
+    sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_INTERVAL_S))
+    # numpy's products here are tiny, and its pool is neither pinned nor asleep when idle.
+    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+        if "torch" not in library.filepath:
+            library.set_num_threads(1)

@@ -1,0 +1,94 @@
+"""A prompt laid out by the Jinja chat template in a model's own file."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+import jinja2
+import jinja2.sandbox
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.inputs import Request
+from omni_pipeline.llm.layout import END_THINK, THINK, Entry, Layout
+from omni_pipeline.llm.prefix import Position
+from omni_pipeline.weights.gguf_file import GgufFile
+
+if TYPE_CHECKING:
+    from omni_pipeline.backends.builtin.llama_text import TextLlama
+
+_KEY = "tokenizer.chat_template"
+_BREAK = "\ufdd0"  # no character of Unicode. It splits a control token's name where a message spells one
+_FOR_TRAINING = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # a tag of transformers that prints nothing
+
+
+class ChatTemplate:
+    """The template is a program from the model's maker, so it runs in Jinja's sandbox."""
+
+    def __init__(self, file: GgufFile) -> None:
+        source = file.meta.get(_KEY)
+        if not isinstance(source, str):
+            raise file.error(f"it has no chat template ({_KEY}); use the model's instruction-tuned version")
+        self.thinks = THINK in source
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        try:
+            source = _FOR_TRAINING.sub(r"\1\2with\3", source)
+            self._template = environment.from_string(
+                source, {"raise_exception": _refuse, "strftime_now": time.strftime}
+            )
+        except jinja2.TemplateError as error:
+            raise file.error(f"its chat template is not valid Jinja: {error}") from None
+
+    def render(self, **values: object) -> str:
+        try:
+            return self._template.render(values, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            raise OmniError(f"the model's chat template refuses these messages: {error}") from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class TemplateLayout(Layout):
+    def __init__(self, model: TextLlama, template: ChatTemplate, instruction: str) -> None:
+        self._model, self._template, self._instruction = model, template, instruction
+        self._controls = re.compile(
+            "|".join(re.escape(name) for name in model.control_names if len(name) > 1) or "(?!)"
+        )
+        self.stops, self.piece = model.stops, model.piece
+
+    def prompt(self, history: Sequence[Entry], request: Request) -> list[Position]:
+        model = self._model
+        if self._instruction and history[0].role != "system":
+            history = [Entry("system", [[self._instruction]]), *history]
+        text = self._template.render(
+            messages=[{"role": entry.role, "content": self._plain(entry)} for entry in history],
+            bos_token=model.name(model.bos),
+            eos_token=model.name(model.eos),
+            enable_thinking=request.thinking,
+        )
+        if self._template.thinks:
+            text = _with_thought(text, request.thinking)
+        tokens = [token for part in text.split(_BREAK) for token in model.markup(part)]
+        return [model.bos, *tokens] if model.wants_bos and tokens[:1] != [model.bos] else [*tokens]
+
+    def markup(self, text: str) -> list[int]:
+        return self._model.markup(text)
+
+    def _plain(self, entry: Entry) -> str:
+        return self._controls.sub(lambda name: name[0][0] + _BREAK + name[0][1:], "".join(map(str, entry.joined())))
+
+
+def _with_thought(prompt: str, thinking: bool) -> str:
+    """Templates differ in whether they open a thought, close an empty one, or leave both to the model."""
+    bare = re.sub(rf"{THINK}\s*({END_THINK}\s*)?$", "", prompt)
+    if thinking:
+        return f"{bare}{THINK}\n"
+    return prompt if prompt.rstrip().endswith(END_THINK) else f"{bare}{THINK}\n\n{END_THINK}\n\n"

@@ -1,0 +1,87 @@
+"""Files derived from a model. They live in the user's cache, since model folders may be read-only."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.files import replacing
+
+_BLOCK = 1 << 22
+_SAMPLES = 64
+_QUIET_WAIT_S = 2
+
+_log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "omni_pipeline"
+
+
+def derived(source: Path, name: str, version: int, write: Callable[[Path], None]) -> Path:
+    """The file `name` that `write` makes from `source`. It is made again if either has changed."""
+    folder = cache_folder() / hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
+    path = folder / f"v{version}-{name}"
+    seal = Path(f"{path}.seal")
+    origin = _fingerprint(source)
+
+    def sealed() -> bool:
+        with suppress(OSError):
+            return seal.read_bytes() == f"{origin} {_checksum(path)}".encode()
+        return False
+
+    if sealed():
+        return path
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with exclusively(Path(f"{path}.lock"), path):
+            if not sealed():
+                with replacing(path) as partial:
+                    write(partial)
+                seal.write_text(f"{origin} {_checksum(path)}")
+    except OSError as error:
+        cause = error.strerror or f"the disk may be full ({error})"  # numpy gives only the count that it wrote
+        raise OmniError(f"cannot write {path}: {cause}; XDG_CACHE_HOME moves the cache") from None
+    return path
+
+
+@contextmanager
+def exclusively(lock_file: Path, target: Path) -> Iterator[None]:
+    """One process at a time. A process that dies gives its turn up."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(_QUIET_WAIT_S)
+    except Timeout:
+        _log.info("waiting for another process before writing %s", target)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _fingerprint(source: Path) -> str:
+    """Size, date and a spread of samples: hashing gigabytes would slow every start."""
+    stat = source.stat()
+    digest = hashlib.sha256(f"{stat.st_size} {stat.st_mtime_ns}".encode())
+    with source.open("rb") as file:
+        for sample in range(_SAMPLES):
+            file.seek(stat.st_size * sample // _SAMPLES)
+            digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            value = zlib.crc32(block, value)
+    return value

@@ -1,0 +1,199 @@
+"""A checked reader for GGUF files.
+
+`gguf.GGUFReader` takes seconds over the tokenizer arrays of the LLM and TTS files, and reports a
+damaged file as a numpy error. This one steps over long string arrays and names what is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import struct
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.files import LFS_POINTER
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]  # numpy order
+    kind: gguf.GGMLQuantizationType
+    offset: int  # from the start of the data section
+
+    @property
+    def row_bytes(self) -> int:
+        block, size = gguf.GGML_QUANT_SIZES[self.kind]
+        return self.shape[-1] // block * size
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+
+@dataclass(frozen=True)
+class _Strings:
+    """Where an array of strings lies, unread."""
+
+    offset: int
+    count: int
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap | bytes, offset: int) -> None:
+        self.data, self.offset = data, offset
+
+    def number(self, code: str) -> Any:
+        (value,) = struct.unpack_from("<" + code, self.data, self.offset)
+        self.offset += struct.calcsize(code)
+        return value
+
+    def string(self) -> str:
+        length = self.number("Q")
+        if self.offset + length > len(self.data):
+            raise struct.error
+        self.offset += length
+        return self.data[self.offset - length : self.offset].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.number(_SCALARS[kind])
+        kind, count = self.number("I"), self.number("Q")
+        start = offset = self.offset
+        if kind == _STRING:
+            for _ in range(count):
+                offset += 8 + _LENGTH.unpack_from(self.data, offset)[0]
+            self.offset = offset
+            return _Strings(start, count)
+        self.offset += count * struct.calcsize(_SCALARS[kind])
+        if self.offset > len(self.data):
+            raise struct.error
+        return np.frombuffer(self.data[start : self.offset], "<" + _SCALARS[kind])
+
+
+class GgufFile:
+    """Metadata and tensors by name. Tensors are read on demand and not kept, so they cost no lasting memory."""
+
+    def __init__(self, path: Path, source: Path | None = None) -> None:
+        """Errors name `source`, if this file was derived from one."""
+        self.path, self._name = path, source or path
+        self.meta: dict[str, Any] = {}
+        self.tensors: dict[str, TensorInfo] = {}
+        try:
+            with path.open("rb") as file:
+                self._check_start(file.read(len(LFS_POINTER)))
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    self._data_start = self._parse(_Cursor(data, 4))
+                    size = len(data)
+        except OSError as error:
+            raise self.error(str(error.strerror)) from None
+        except (struct.error, OverflowError):
+            raise self.error("truncated or damaged: it ends inside its header; download it again") from None
+        except (KeyError, ValueError, ZeroDivisionError):
+            raise self.error("damaged: its header is not valid GGUF; download it again") from None
+        needed = max((self._data_start + info.offset + info.nbytes for info in self.tensors.values()), default=0)
+        if size < needed:
+            raise self.error(f"truncated: {size:,} of {needed:,} bytes; download it again")
+
+    def error(self, problem: str) -> OmniError:
+        return OmniError(f"{self._name}: {problem}")
+
+    def key(self, name: str) -> Any:
+        if name not in self.meta:
+            raise self.error(f"not the expected model: it lacks the key {name}")
+        value = self.meta[name]
+        if not isinstance(value, _Strings):
+            return value
+        with self.path.open("rb") as file:
+            cursor = _Cursor(file.read(self._data_start), value.offset)
+        return [cursor.string() for _ in range(value.count)]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.tensors:
+            raise self.error(f"not the expected model: it lacks the tensor {name}")
+        return self.tensors[name].shape
+
+    def expect(self, name: str, *shape: int) -> tuple[int, ...]:
+        """Check a shape, in which -1 is any size, and return it filled in. Writers differ on axes of size 1."""
+        found = self.shape(name)
+        candidates = [(1,) * (len(shape) - len(found)) + found, tuple(size for size in found if size != 1)]
+        for sizes in candidates:
+            if len(sizes) == len(shape) and all(want in (-1, got) for want, got in zip(shape, sizes, strict=True)):
+                return sizes
+        wanted = ", ".join("any" if size < 0 else str(size) for size in shape)
+        raise self.error(f"does not match the other model files: {name} is {list(found)}, not [{wanted}]")
+
+    def count(self, prefix: str) -> int:
+        """How many numbered layers there are under `prefix`."""
+        numbers = {name[len(prefix) :].split(".")[0] for name in self.tensors if name.startswith(prefix)}
+        return 1 + max((int(number) for number in numbers if number.isdigit()), default=-1)
+
+    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """A tensor as float32, checked against `shape` if one is given."""
+        sizes = self.expect(name, *shape) if shape else self.shape(name)
+        return _to_float(self.raw(name), self.tensors[name].kind).reshape(sizes)
+
+    def raw(self, name: str) -> NDArray[np.uint8]:
+        """A tensor's bytes, with its rows along the last axis."""
+        shape, info = self.shape(name), self.tensors[name]
+        data = np.fromfile(self.path, np.uint8, info.nbytes, offset=self._data_start + info.offset)
+        return data.reshape(*shape[:-1], info.row_bytes)
+
+    def rows(self, name: str, indexes: Sequence[int]) -> NDArray[np.float32]:
+        """Some rows of a table that is too large to keep in memory."""
+        (count, width), info = self.expect(name, -1, -1), self.tensors[name]
+        data = np.empty((len(indexes), info.row_bytes), np.uint8)
+        with self.path.open("rb", buffering=0) as file:
+            for row, index in zip(data, indexes, strict=True):
+                if not 0 <= index < count:
+                    raise self.error(f"{name} has no row {index}")
+                file.seek(self._data_start + info.offset + int(index) * info.row_bytes)
+                if file.readinto(row.data) != info.row_bytes:
+                    raise self.error("it was cut short while in use")
+        return _to_float(data, info.kind) if len(indexes) else np.empty((0, width), np.float32)
+
+    def _check_start(self, start: bytes) -> None:
+        if start == LFS_POINTER:
+            raise self.error("a Git LFS pointer, not the model itself; run `git lfs pull` or `omni-pipeline download`")
+        if not start.startswith(b"GGUF"):
+            raise self.error("not a GGUF file" if start else "the file is empty")
+
+    def _parse(self, cursor: _Cursor) -> int:
+        version, tensors, keys = cursor.number("I"), cursor.number("Q"), cursor.number("Q")
+        if version not in (2, 3):
+            raise self.error(f"GGUF version {version} is not supported")
+        for _ in range(keys):
+            name = cursor.string()
+            self.meta[name] = cursor.value(cursor.number("I"))
+        for _ in range(tensors):
+            name = cursor.string()
+            shape = tuple(reversed([cursor.number("Q") for _ in range(cursor.number("I"))])) or (1,)
+            self.tensors[name] = TensorInfo(shape, gguf.GGMLQuantizationType(cursor.number("I")), cursor.number("Q"))
+        alignment = int(self.meta.get("general.alignment", 32))
+        return -(-cursor.offset // alignment) * alignment
+
+
+def write_gguf(writer: gguf.GGUFWriter) -> None:
+    """Write out the keys and tensors that have been added to `writer`."""
+    with closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _to_float(data: NDArray[np.uint8], kind: gguf.GGMLQuantizationType) -> NDArray[np.float32]:
+    return np.asarray(gguf.dequantize(data, kind), np.float32)

@@ -1,0 +1,96 @@
+"""Files from Hugging Face. HF_ENDPOINT, HF_TOKEN and the client's other variables apply."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from omni_pipeline.errors import OmniError
+from omni_pipeline.weights.cache import exclusively
+
+_ADVICE = "check the name and the network, or set HF_ENDPOINT to a mirror"
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    repo: str
+    name: str
+    size: int
+    etag: str  # SHA-256 of a large file, git's blob hash of a small one
+
+    def partial(self, path: Path) -> Path:
+        """Named after the content, so that a changed file never continues an older one's bytes."""
+        return path.with_name(f"{path.name}.{hashlib.sha256(self.etag.encode()).hexdigest()[:12]}.partial")
+
+    def matches(self, path: Path) -> bool:
+        if not path.exists() or path.stat().st_size != self.size:
+            return False
+        if len(self.etag) not in (40, 64):  # a mirror with tags of its own
+            return True
+        start = hashlib.sha256() if len(self.etag) == 64 else hashlib.sha1(b"blob %d\0" % self.size)
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, lambda: start).hexdigest() == self.etag
+
+
+@contextmanager
+def reaching(repo: str, name: str, advice: str) -> Iterator[None]:
+    """Turn the client's retry logs and its many kinds of error into one line."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    except OmniError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            raise OmniError(f"cannot store {name} of {repo}: {error.strerror}") from error
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = error.__cause__ or error
+        reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+        raise OmniError(f"cannot fetch {name} of {repo} ({reason[:120]}); {advice}") from error
+    finally:
+        logger.setLevel(level)
+
+
+def look_up(repo: str, name: str, advice: str = _ADVICE) -> RemoteFile:
+    with reaching(repo, name, advice):
+        found = huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo, name))
+    if found.size is None:
+        raise OmniError(f"the hub gives no size for {name} of {repo}")
+    return RemoteFile(repo, name, found.size, found.etag or "")
+
+
+def fetch(remote: RemoteFile, path: Path) -> None:
+    """Continue an earlier attempt, which `hf_hub_download` cannot, and check the result before naming it."""
+    partial = remote.partial(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with exclusively(path.parent / ".download.lock", path):
+        if not partial.exists() and remote.matches(path):  # another process was quicker
+            return
+        with reaching(remote.repo, remote.name, "run the command again to resume"), partial.open("ab") as file:
+            if file.tell() < remote.size:
+                url = huggingface_hub.hf_hub_url(remote.repo, remote.name)
+                sizes = {"resume_size": file.tell(), "expected_size": remote.size}
+                http_get(url, file, headers=build_hf_headers(), displayed_filename=path.name, **sizes)  # type: ignore[arg-type]
+        if not remote.matches(partial):
+            partial.unlink()
+            raise OmniError(f"{path}: the download does not match the hub's checksum; run the command again")
+        partial.replace(path)
+
+
+def require_space(folder: Path, size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OmniError(f"{folder} has {free / 1e9:.1f} GB free, and {size / 1e9:.1f} GB are needed")
