@@ -1,3 +1,4 @@
+import json
 import os
 import threading
 from fractions import Fraction
@@ -11,6 +12,8 @@ from PIL import Image
 from omni_pipeline import OmniError, Recording
 from omni_pipeline.media import recording
 from omni_pipeline.media.pictures import read_picture
+from omni_pipeline.media.recording import NumberedFrames, read_voice
+from omni_pipeline.media.sound import SoundTrack
 
 
 def sound_of(path):
@@ -78,6 +81,72 @@ def test_limits(tmp_path, monkeypatch):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     with pytest.raises(OmniError, match="--image"):
         Recording(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 22050, 44100, 48000])
+def test_numbered_files_of_one_second_are_one_frame_each(tmp_path, rate):
+    for index, samples in enumerate([rate, rate, rate // 2, rate + rate // 8000]):
+        soundfile.write(tmp_path / f"{index:04d}.wav", np.zeros(samples), rate)
+    frames = NumberedFrames(f"{tmp_path}/", 4)
+    assert [len(frame.sound) for frame in frames] == [16000, 16000, 16000, 32000]
+    assert frames.seconds == 5
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(36, marks=pytest.mark.slow)])
+def test_the_duplex_test_case_is_analysed_as_whole(cli, shared, tiny, tmp_path, count):
+    prefix = shared / "inputs/duplex_omni_test_case/duplex_omni_test_case_"
+    assert cli("duplex", "-m", tiny, "--test", prefix, count, "--stream-interval", 0, "-o", tmp_path)[0] == 0
+    run = json.loads((tmp_path / "perf_report.json").read_text())["omni_pipeline"]
+    assert (run["frames_expected"], run["frames_done"], run["frames_dropped"]) == (count, count, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "limit_s"),
+    [
+        ("a.wav", 16000, 30),
+        ("a.wav", 44100, 60),
+        pytest.param("a.wav", 16000, 600, marks=pytest.mark.slow),
+        ("a.flac", 48000, 30),
+        ("a.mp3", 22050, 30),
+    ],
+)
+def test_sound_of_exactly_the_limit_is_taken_and_one_sample_more_is_not(tmp_path, name, rate, limit_s):
+    path = tmp_path / name
+    soundfile.write(path, np.zeros(limit_s * rate, np.int16), rate)
+    assert sum(map(len, SoundTrack(path, name, limit_s))) == limit_s * 16000
+    soundfile.write(path, np.zeros(limit_s * rate + 1, np.int16), rate)
+    with pytest.raises(OmniError, match=f"longer than the limit of {limit_s} s"):
+        SoundTrack(path, name, limit_s)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.m4a", "aac"), ("a.webm", "libopus")])
+def test_the_padding_of_a_lossy_format_is_no_part_of_its_length(tmp_path, name, codec):
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, rate=48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tone(48000, 3)[None], "dbl", "mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert sum(map(len, SoundTrack(tmp_path / name, name, 3))) == 48000
+
+
+@pytest.mark.parametrize("seconds", [0.1, 60])
+def test_the_shortest_and_the_longest_voice_are_taken(tmp_path, seconds):
+    soundfile.write(tmp_path / "a.wav", tone(44100, seconds), 44100)
+    assert len(read_voice(tmp_path / "a.wav")) == seconds * 16000
+
+
+@pytest.mark.parametrize("name", ["v.mkv", "v.mp4", "v.ts"])
+@pytest.mark.parametrize("rate", [24, 25, 30, 60])
+def test_a_video_of_exactly_the_limit_is_taken_with_no_frame_to_spare(tmp_path, monkeypatch, name, rate):
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream("mpeg2video", rate=rate, width=32, height=16)
+        for _ in range(3 * rate):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((16, 32, 3), np.uint8), "rgb24")))
+        container.mux(stream.encode())
+    monkeypatch.setattr(recording, "LONGEST_INPUT_S", 3)
+    video = Recording(tmp_path / name)
+    assert video.seconds == 3
+    assert [len(frame.sound) for frame in video] == [16000] * 3
 
 
 def test_each_second_gets_the_picture_of_its_middle(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -20,6 +21,7 @@ from omni_pipeline.media.container import check_start, open_media
 from omni_pipeline.media.framing import MAX_PIXELS, check_picture_size
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none of these runs another program
+_USUAL_RATE = Fraction(25)  # pictures a second, for a video that states none
 _DECODER_THREADS = 2  # FFmpeg would start one for each CPU, beside the stages' own
 
 
@@ -54,6 +56,18 @@ def moving_pictures(container: av.container.InputContainer) -> av.VideoStream | 
     """The video stream, if any. An audio file's cover art is not one."""
     streams = container.streams.video
     return next((each for each in streams if not each.disposition & av.stream.Disposition.attached_pic), None)
+
+
+def picture_ends(container: av.container.InputContainer, stream: av.VideoStream) -> Iterator[Fraction]:
+    """When each picture leaves the screen, in seconds, without decoding it."""
+    tick = stream.time_base or Fraction(1, av.time_base)
+    # In whole ticks, as the timestamps are: at 30 a second, Matroska starts a minute's last picture at 59.967.
+    duration = max(1, round(1 / (stream.guessed_rate or _USUAL_RATE) / tick))
+    end = stream.start_time or 0
+    for packet in container.demux(stream):
+        if packet.size:
+            end = (end if packet.pts is None else packet.pts) + duration
+            yield end * tick
 
 
 def video_pictures(path: Path, name: object) -> Iterator[Picture]:

@@ -8,6 +8,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -17,7 +18,7 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Floats, Frame, Picture
 from omni_pipeline.media.container import open_media
 from omni_pipeline.media.framing import Framer, check_picture_size
-from omni_pipeline.media.pictures import moving_pictures, read_picture, video_pictures
+from omni_pipeline.media.pictures import moving_pictures, picture_ends, read_picture, video_pictures
 from omni_pipeline.media.sound import SoundTrack, check_length
 
 LONGEST_INPUT_S = 4 * 3600
@@ -37,22 +38,25 @@ class Recording:
         self._still = read_picture(Path(image)) if image else None
         self._wants_pictures = pictures
         self.notices: list[str] = []
-        has_sound, self._video_s, self._delay_s = self._survey()
-        self._track = SoundTrack(self._path, path, LONGEST_INPUT_S) if has_sound else None
-        self.seconds = self._delay_s + self._track.seconds if self._track else 0.0
-        if self._video_s > self.seconds + 0.5:  # a video track often outlasts its sound by a frame or two
-            self.seconds = self._video_s
-        if not self.seconds:
+        self._video_samples = 0  # the video's length. Every length here is in samples at INPUT_RATE
+        self._lead_samples = 0  # how long after the video the sound starts
+        self._track = self._survey()
+        self._samples = self._lead_samples + _to_samples(self._track.seconds) if self._track else 0
+        if self._video_samples > self._samples + INPUT_RATE // 2:  # video often outlasts its sound by a frame or two
+            self._samples = self._video_samples
+        if not self._samples:
             raise OmniError(f"{path}: it holds no samples")
+        self.seconds = self._samples / INPUT_RATE
         if self._track is None:
             self.notices.append(f"{path} has no audio track, so it runs on silence")
         elif self._track.damaged:
-            self.notices.append(f"{path} is cut short or damaged: using the {self._track.seconds:.1f} s that it holds")
-        self.has_pictures = bool(self._video_s) or self._still is not None
+            held_s = float(self._track.seconds)
+            self.notices.append(f"{path} is cut short or damaged: using the {held_s:.1f} s that it holds")
+        self.has_pictures = self._video_samples > 0 or self._still is not None
 
     def __iter__(self) -> Iterator[Frame]:
         videos: Iterator[tuple[Picture, ...]] = itertools.repeat(())
-        if self._video_s and self._wants_pictures:
+        if self._video_samples and self._wants_pictures:
             videos = ((picture,) for picture in video_pictures(self._path, self._name))
         still = (self._still,) if self._still is not None and self._wants_pictures else ()
         for sound, video in zip(self._seconds_of_sound(), videos, strict=False):
@@ -66,8 +70,9 @@ class Recording:
         return digest.hexdigest()[:16]
 
     def _seconds_of_sound(self) -> Iterator[Floats]:
-        framer, left = Framer(INPUT_RATE), round(self.seconds * INPUT_RATE)
-        lead = np.zeros(round(self._delay_s * INPUT_RATE), np.float32)
+        framer = Framer(INPUT_RATE)
+        left = self._samples
+        lead = np.zeros(self._lead_samples, np.float32)
         for block in itertools.chain([lead], self._track or (), itertools.repeat(np.zeros(INPUT_RATE, np.float32))):
             for frame in framer.add(Frame(block)):
                 yield frame.sound[:left]
@@ -75,28 +80,26 @@ class Recording:
                 if left <= 0:
                     return
 
-    def _survey(self) -> tuple[bool, float, float]:
-        """Whether there is sound, the video's length, and how long after the video the sound starts."""
+    def _survey(self) -> SoundTrack | None:
+        """Measure the video, if there is one, and return the sound, if there is any."""
         with open_media(self._path, self._name) as container:
             if container.format.name.endswith(_STILL_FORMATS):
                 raise OmniError(f"{self._name}: a still picture; give it with --image, beside a recording")
-            audio, video = container.streams.best("audio"), moving_pictures(container)
+            audio = container.streams.best("audio")
+            video = moving_pictures(container)
             if audio is None and video is None:
                 raise OmniError(f"{self._name}: it has neither sound nor video")
-            if video is None:
-                return True, 0.0, 0.0
-            check_picture_size(video.width, video.height, self._name)
-            check_length((container.duration or 0) / av.time_base, LONGEST_INPUT_S, self._name)
-            origin = (container.start_time or 0) / av.time_base
-            delay = float((audio.start_time or 0) * (audio.time_base or 0)) - origin if audio else 0.0
-            # Live recorders write no length, so the packets are counted instead.
-            frame_s, length = 1 / float(video.guessed_rate or 25), 0.0
-            for packet in container.demux(video):
-                if packet.size:
-                    at = length if packet.pts is None else float(packet.pts * packet.time_base) - origin
-                    length = max(length, at + frame_s)
-                    check_length(length, LONGEST_INPUT_S, self._name)
-            return audio is not None, length, min(max(delay, 0.0), length)
+            if video is not None:
+                check_picture_size(video.width, video.height, self._name)
+                check_length((container.duration or 0) / av.time_base, LONGEST_INPUT_S, self._name)
+                origin = Fraction(container.start_time or 0, av.time_base)
+                for end in picture_ends(container, video):  # live recorders write no length
+                    self._video_samples = max(self._video_samples, _to_samples(end - origin))
+                    check_length(self._video_samples / INPUT_RATE, LONGEST_INPUT_S, self._name)
+                if audio is not None:
+                    lead = _to_samples((audio.start_time or 0) * (audio.time_base or 0) - origin)
+                    self._lead_samples = min(max(lead, 0), self._video_samples)
+        return None if audio is None else SoundTrack(self._path, self._name, LONGEST_INPUT_S)
 
     def _seekable(self, path: Path) -> Path:
         """A pipe is copied to a temporary file, since the input is read more than once."""
@@ -143,6 +146,10 @@ def read_voice(path: Path, rate: int = INPUT_RATE) -> Floats:
     track = SoundTrack(path, path, LONGEST_VOICE_S)
     if track.damaged:
         raise OmniError(f"{path}: the reference voice is cut short or damaged")
-    if track.seconds < 0.1:
+    if track.seconds < Fraction(1, 10):
         raise OmniError(f"{path}: a reference voice needs at least 0.1 s of sound")
     return np.concatenate(list(track.at(rate)))
+
+
+def _to_samples(seconds: Fraction) -> int:
+    return round(seconds * INPUT_RATE)

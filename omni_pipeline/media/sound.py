@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
 
 import av
 import av.error
+import av.stream
 import numpy as np
 import soxr
 from numpy.typing import NDArray
@@ -22,19 +24,20 @@ _LOUDEST_SAMPLE = 64.0  # float files may pass 1 by some headroom, but not by th
 
 
 class SoundTrack:
-    """Decodes the track once to check it, so that a bad file is refused before any model loads."""
+    """A file's sound. Making it decodes the track once, so that a bad file is refused before any model loads."""
 
     def __init__(self, path: Path, name: object, longest_s: float) -> None:
-        self._path, self._name = path, name
-        self.seconds = 0.0
+        self._path = path
+        self._name = name
+        self.seconds = Fraction()  # exact: summed as floats, the blocks of one second can come to more than 1
         self.damaged = False
         covariances: dict[int, NDArray[np.float64]] = {}  # by channel count, which can change within a track
         for rate, block in self._decode():
             if not np.isfinite(block).all():
-                raise OmniError(f"{name}: it holds NaN or infinite samples, near {self.seconds:.1f} s")
+                raise OmniError(f"{name}: it holds NaN or infinite samples, near {float(self.seconds):.1f} s")
             if np.abs(block).max() > _LOUDEST_SAMPLE:
                 raise OmniError(f"{name}: its float samples lie far outside -1 to 1; scale them first")
-            self.seconds += block.shape[1] / rate
+            self.seconds += Fraction(block.shape[1], rate)
             check_length(self.seconds, longest_s, name)
             wide = block.astype(np.float64)
             covariances[len(block)] = covariances.get(len(block), 0.0) + wide @ wide.T
@@ -67,13 +70,22 @@ class SoundTrack:
                 self.damaged |= packet.is_corrupt and not container.format.name.startswith("wav")
                 for frame in frames:
                     if isinstance(frame, av.AudioFrame) and frame.samples:
-                        yield frame.sample_rate, _to_float(frame)
+                        yield frame.sample_rate, _to_float(frame)[:, : _unpadded(frame, packet.stream)]
 
 
-def check_length(seconds: float, longest_s: float, name: object) -> None:
+def check_length(seconds: float | Fraction, longest_s: float, name: object) -> None:
     if seconds > longest_s:
         limit = f"{longest_s / 3600:g} hours" if longest_s >= 3600 else f"{longest_s:g} s"
         raise OmniError(f"{name}: longer than the limit of {limit}")
+
+
+def _unpadded(frame: av.AudioFrame, stream: av.stream.Stream) -> int:
+    """How many of a block's samples are sound. AAC fills up its last block, and only an MP4 says by how much."""
+    if "mp4" not in stream.container.format.name or frame.pts is None or not stream.duration:
+        return frame.samples
+    ticks_left = (stream.start_time or 0) + stream.duration - frame.pts
+    samples_left = round(ticks_left * (stream.time_base or 0) * frame.sample_rate)
+    return samples_left if 0 < samples_left < frame.samples else frame.samples
 
 
 def _to_float(frame: av.AudioFrame) -> Floats:
