@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from omni_pipeline import Settings
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.interfaces import AudioChunk, CodeWindow
 from omni_pipeline.runtime.placement import Placement
 
 
@@ -51,8 +52,8 @@ def main() -> None:
 
     steps: dict[str, tuple[Callable[..., Any], Callable[[Any], object]]] = {
         "VPM": (backend.vision, lambda module: module.encode(zeros(3, 448, 448))),
-        "APM": (backend.audio, lambda module: module.stream(zeros(80, 104), 1)),
-        "flow": (backend.flow, lambda module: module.run([0] * 28, zeros(80, 50), False)),
+        "APM": (backend.audio, lambda module: module.stream([AudioChunk(0, zeros(80, 104), 1)])),
+        "flow": (backend.flow, lambda module: module.run([CodeWindow(0, [0] * 28, zeros(80, 50), final=False)])),
         "vocoder": (backend.vocoder, lambda module: module.run(zeros(80, 58), zeros(58 * 480, 9), zeros(0))),
     }
     print(f"{'':10}{'launches':>10}{'waits':>7}")

@@ -11,11 +11,15 @@ from torch.utils._pytree import tree_leaves
 
 from omni_pipeline import OmniError, Settings
 from omni_pipeline.backends.builtin import BuiltinBackend, dit_torch
-from omni_pipeline.backends.builtin.flow import prompt_state
+from omni_pipeline.backends.builtin.flow import TorchFlow, prompt_state
 from omni_pipeline.backends.builtin.layers import Target
+from omni_pipeline.backends.builtin.whisper import Apm
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.interfaces import AudioChunk, CodeWindow
 from omni_pipeline.minicpm.token2wav import mel_frames
+from omni_pipeline.minicpm.voice_file import write_voice
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile
 
 WAITS_FOR_THE_DEVICE = ("_local_scalar_dense", "nonzero", "lift_fresh")  # the last brings a tensor from the host
 
@@ -29,16 +33,24 @@ def vision(encoder):
 
 
 def audio(encoder):
-    outputs = [encoder.stream(noise(80, 102 + 2 * lead), lead) for lead in (0, 1, 1)]
-    encoder.reset()
-    return [*outputs, encoder.stream(noise(80, 104), 1)]
+    outputs = [encoder.stream([AudioChunk(0, noise(80, 102 + 2 * lead), lead)])[0] for lead in (0, 1, 1)]
+    encoder.clear(0)
+    return outputs + encoder.stream([AudioChunk(0, noise(80, 104), 1)])
+
+
+def turn(seat=0, first_code=0):
+    """Windows enough for every cache to drop rows."""
+    sizes = [(12, False), *[(28, False)] * 4, (9, False), (27, True)]
+    return [
+        CodeWindow(seat, range(first_code, first_code + n), noise(80, mel_frames(n, final)), final)
+        for n, final in sizes
+    ]
 
 
 def flow(module):
-    sizes = [(12, False), *[(28, False)] * 4, (9, False), (27, True)]
-    outputs = [module.run(range(n), noise(80, mel_frames(n, final)), final) for n, final in sizes]
-    module.reset()
-    return [*outputs, module.run([7] * 3, noise(80, 6), True)]
+    outputs = [module.run([window])[0] for window in turn()]
+    module.clear(0)
+    return outputs + module.run([CodeWindow(0, [7] * 3, noise(80, 6), final=True)])
 
 
 def vocoder(module):
@@ -50,7 +62,7 @@ def outputs(drive, tiny, **settings):
 
 
 def error(got, wanted):
-    return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, wanted, strict=True))
+    return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, wanted, strict=True)])
 
 
 class Graph(TorchDispatchMode):
@@ -113,18 +125,81 @@ def test_a_capture_that_fails_names_the_setting(tiny, graphs, monkeypatch):
 def test_nan_in_one_turn_does_not_reach_the_next(tiny, fixed):
     module = BuiltinBackend(Settings(fixed_shapes=fixed)).flow(Bundle(tiny), Placement())
     for _ in range(4):
-        module.run([7] * 28, np.full((80, 50), np.nan, np.float32), False)
-    module.reset()
+        module.run([CodeWindow(0, [7] * 28, np.full((80, 50), np.nan, np.float32), final=False)])
+    module.clear(0)
     assert error(flow(module), outputs(flow, tiny)) < 1e-4
 
 
+CPU = Target(torch.device("cpu"))
+TARGETS = {"tuned": CPU, "fixed": replace(CPU, fixed=True), "captured": replace(CPU, fixed=True, capture=True)}
+
+
+@pytest.fixture(scope="module")
+def voices(tiny, tmp_path_factory):
+    """One that is shorter than the bundle's 120 frames, and one that is longer."""
+    bundle, files = Bundle(tiny), {}
+    for name, frames in (("short", 60), ("long", 180)):
+        path = tmp_path_factory.mktemp("voices") / f"{name}.gguf"
+        inputs = range(frames // 2 + 3), noise(frames, 192)[0], noise(80, frames) - 4, noise(80, frames)
+        write_voice(path, bundle, bundle.ode_steps, prompt_state(bundle, CPU, bundle.ode_steps, *inputs))
+        files[name] = GgufFile(path)
+    return files
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_two_audio_seats_each_give_what_they_give_alone(tiny, graphs, target):
+    file = Bundle(tiny)["audio"]
+    mels = noise(2, 3, 80, 104)
+    alone = []
+    for stream in mels:
+        encoder = Apm(file, target)
+        alone.append([encoder.stream([AudioChunk(0, mel, 1)])[0] for mel in stream])
+
+    encoder = Apm(file, target, seats=2)
+    first = encoder.stream([AudioChunk(1, mels[0, 0] * np.nan, 1), AudioChunk(0, mels[0, 0], 1)])[1:]
+    encoder.clear(1)
+    second = encoder.stream([AudioChunk(1, mels[1, 0], 1)])
+    for index in (1, 2):
+        one, other = encoder.stream([AudioChunk(seat, mels[seat, index], 1) for seat in (0, 1)])
+        first.append(one)
+        second.append(other)
+    assert np.array_equal([first, second], alone)
+
+
+@pytest.mark.parametrize("voice", ["short", "long"])
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_two_flow_seats_with_their_own_voices_each_give_what_they_give_alone(tiny, voices, graphs, target, voice):
+    bundle = Bundle(tiny)
+    own, other = TorchFlow(bundle, target), TorchFlow(Bundle(tiny, voices[voice].path), target)
+    alone = [own.run([window])[0] for window in turn()] + [other.run([window])[0] for window in turn(first_code=99)]
+
+    module = TorchFlow(bundle, target, seats=2)
+    ours, theirs = turn(seat=0), turn(seat=1, first_code=99)
+    first = [module.run([window._replace(seat=1, noise=window.noise * np.nan), window])[1] for window in ours[:4]]
+    captures = len(graphs)
+    module.use(1, voices[voice])  # in the middle of the other seat's turn
+    assert len(graphs) - captures == (2 if target.capture and voice == "long" else 0)
+    second = []
+    for windows in zip(ours[4:], theirs, strict=False):
+        one, another = module.run(windows)
+        first.append(one)
+        second.append(another)
+    module.clear(0)
+    second += [module.run([window])[0] for window in theirs[len(second) :]]
+    module.use(1, bundle["prompt_cache"])
+    again = [module.run([window._replace(seat=1)])[0] for window in ours]
+
+    # Fixed shapes pad both seats to the longer voice, which changes the rounding.
+    assert error(first + second + again, alone + alone[: len(ours)]) <= (1e-5 if target.fixed else 0)
+
+
 def test_a_new_prompt_cache_has_the_layout_of_the_bundles(tiny):
-    bundle, target = Bundle(tiny), Target(torch.device("cpu"))
+    bundle = Bundle(tiny)
     official = {name: bundle["prompt_cache"].floats(name) for name in bundle["prompt_cache"].tensors}
     frames = official["prompt_cache.conformer_att_cache"].shape[2]
     made = prompt_state(
-        bundle, target, bundle.ode_steps, range(frames // 2 + 3), noise(192), noise(80, frames), noise(80, frames)
+        bundle, CPU, bundle.ode_steps, range(frames // 2 + 3), noise(192), noise(80, frames), noise(80, frames)
     )
-    assert {f"prompt_cache.{name}": each.shape for name, each in made.items()} == {
+    assert {f"prompt_cache.{name}": each.shape for name, each in made._asdict().items()} == {
         name: each.shape for name, each in official.items()
     }

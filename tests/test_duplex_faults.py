@@ -140,7 +140,7 @@ def test_nan_from_any_module_is_named_and_voids_the_run(
     def spoilt(*arguments):
         result = healthy(*arguments)
         if threading.current_thread().name == f"omni-{stage}":
-            for values in result if isinstance(result, tuple) else [result]:
+            for values in result if isinstance(result, tuple | list) else [result]:
                 values.flat[values.size // 2] = np.nan
         return result
 

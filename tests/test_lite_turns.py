@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_pipeline import OmniError
 from omni_pipeline.lite.phrases import Phrases
 from omni_pipeline.lite.playback import Reply
-from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, Utterances
+from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, SpeechModel, Utterances
+from omni_pipeline.media.recording import read_voice
 
 
 def found(*runs):
@@ -62,8 +64,19 @@ def test_only_speech_that_was_made_and_played_counts_as_heard():
     assert reply.over
 
 
+def test_two_streams_on_one_speech_model_each_score_as_they_do_alone():
+    model = SpeechModel(1)
+    spoken = read_voice(ROOT / "omni_pipeline/assets/question.wav")[: 40 * STEP].reshape(-1, STEP)
+    streams = [spoken, spoken[::-1] / 50]
+    alone = [list(map(SpeechDetector(model), steps)) for steps in streams]
+    first, second = SpeechDetector(model), SpeechDetector(model)
+    together = [(first(one), second(other)) for one, other in zip(*streams, strict=True)]
+    assert together == list(zip(*alone, strict=True))
+    assert max(alone[0]) > 0.9
+
+
 def test_nan_from_the_speech_detector_is_never_taken_for_silence():
-    detector = SpeechDetector(1)
+    detector = SpeechDetector(SpeechModel(1))
     detector._state[:] = np.nan
     with pytest.raises(OmniError, match="NaN or infinity in the speech detector"):
         detector(np.zeros(STEP, np.float32))

@@ -18,6 +18,7 @@ from omni_pipeline.backends.omni import build, library, token2wav
 from omni_pipeline.backends.omni.report import report_build
 from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.interfaces import AudioChunk, CodeWindow
 from omni_pipeline.runtime.placement import Placement
 
 CPU = Placement()
@@ -141,13 +142,15 @@ def test_pixels_cross_interleaved(backend, bundle):
 
 def test_a_second_loses_its_context_frames_and_a_clip_leaves_the_stream_alone(backend, bundle):
     audio = backend.audio(bundle, CPU)
-    assert audio.stream(ramp(80, 102) + 5, lead=0)[:, 0].tolist() == list(range(5, 105, 10))
+    assert audio.stream([AudioChunk(0, ramp(80, 102) + 5, lead=0)])[0][:, 0].tolist() == list(range(5, 105, 10))
     for frames, count in ((1, 0), (9, 1), (100, 10), (248, 24), (249, 25)):
         assert audio.clip(ramp(80, frames))[:, 0].tolist() == list(range(0, 10 * count, 10))
-    second = audio.stream(ramp(80, 104), lead=1)
+    second = audio.stream([AudioChunk(0, ramp(80, 104), lead=1)])[0]
     assert (second[:, 0].tolist(), second[0, 1]) == (list(range(2, 102, 10)), 5)
-    audio.reset()
-    assert audio.stream(ramp(80, 104), lead=1)[0, 1] == 0
+    with pytest.raises(OmniError, match="one seat"):
+        audio.clear(1)
+    audio.clear(0)
+    assert audio.stream([AudioChunk(0, ramp(80, 104), lead=1)])[0][0, 1] == 0
 
 
 def test_the_decoder(backend, bundle):
@@ -165,16 +168,16 @@ def test_the_decoder(backend, bundle):
 
 def test_a_short_window_is_filled_with_silence_and_starts_from_our_noise(backend, bundle):
     flow, noise = backend.flow(bundle, CPU), ramp(80, 10)
-    mel = flow.run([1, 2, 3, 4, 5], noise, final=True)
+    mel = flow.run([CodeWindow(0, [1, 2, 3, 4, 5], noise, final=True)])[0]
     assert mel[0].tolist() == [4] * 2 + [5] * 2 + [4218] * 6
     assert np.array_equal(mel[1:], noise[1:])
-    assert np.array_equal(flow.run([1] * 8, noise, final=False)[1:], noise[1:] + 1)
-    for restart in (flow.reset, lambda: flow.use(bundle["prompt_cache"])):
+    assert np.array_equal(flow.run([CodeWindow(0, [1] * 8, noise, final=False)])[0][1:], noise[1:] + 1)
+    for restart in (lambda: flow.clear(0), lambda: flow.use(0, bundle["prompt_cache"])):
         restart()
-        assert np.array_equal(flow.run([1] * 8, noise, final=False)[1:], noise[1:])
+        assert np.array_equal(flow.run([CodeWindow(0, [1] * 8, noise, final=False)])[0][1:], noise[1:])
     for codes in ([1] * 4, [1] * 29, [6561] * 5, [-1] * 5):
         with pytest.raises(OmniError, match="codes"):
-            flow.run(codes, noise, final=True)
+            flow.run([CodeWindow(0, codes, noise, final=True)])
 
 
 def test_the_vocoder_gets_the_tail_of_its_source(backend, bundle):
@@ -199,7 +202,7 @@ def test_python_runs_during_a_call(backend, bundle, double):
     audio = backend.audio(bundle, CPU)
     double.double_gate(1)
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(audio.reset)
+        call = pool.submit(audio.clear, 0)
         while double.double_gate(-1) != 2:
             time.sleep(0.001)
         double.double_gate(0)

@@ -19,6 +19,7 @@ from omni_pipeline.backends import open_backend
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.omni.report import report_build
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.interfaces import CodeWindow
 from omni_pipeline.runtime.placement import Placement, allowed_cpus
 
 TREE = os.environ.get("OMNI_ROOT")
@@ -102,12 +103,13 @@ def test_the_conformance_cases_that_it_can_meet(shared, small):
 
 def first_windows(settings, case):
     bundle = Bundle(settings.model)
-    flow, window = open_backend(settings).flow(bundle, CPU), (case["tokens_0"].tolist(), case["noise_0"], False)
-    mels = [flow.run(*window)]
-    for restart in (flow.reset, lambda: flow.use(bundle["prompt_cache"])):
-        flow.run(case["tokens_4"].tolist(), case["noise_4"], True)
+    flow = open_backend(settings).flow(bundle, CPU)
+    window = CodeWindow(0, case["tokens_0"].tolist(), case["noise_0"], final=False)
+    mels = flow.run([window])
+    for restart in (lambda: flow.clear(0), lambda: flow.use(0, bundle["prompt_cache"])):
+        flow.run([CodeWindow(0, case["tokens_4"].tolist(), case["noise_4"], final=True)])
         restart()
-        mels.append(flow.run(*window))
+        mels += flow.run([window])
     return mels
 
 

@@ -10,6 +10,7 @@ from omni_pipeline import Settings
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.builtin.slots import Slots
 from omni_pipeline.minicpm.bundle import END_CODE, Bundle
+from omni_pipeline.minicpm.interfaces import AudioChunk, CodeWindow
 from omni_pipeline.minicpm.mel import MelStream, clip_mel, whisper_filters
 from omni_pipeline.minicpm.speaker import Speaker
 from omni_pipeline.minicpm.token2wav import SILENCE_CODE, CodeBuffer, WaveStream, mel_frames
@@ -53,9 +54,9 @@ def test_a_clips_mel_equals_that_of_the_padded_clip(length):
 
 def test_the_audio_cache_gives_what_the_block_mask_gives(tiny):
     encoder, mel = BACKEND.audio(Bundle(tiny), Placement()), noise(80, 302) / 4
-    pieces = [encoder.stream(mel[:, :102], 0), encoder.stream(mel[:, 98:202], 1)]
+    pieces = encoder.stream([AudioChunk(0, mel[:, :102], 0)]) + encoder.stream([AudioChunk(0, mel[:, 98:202], 1)])
     whole = encoder.clip(mel)
-    pieces.append(encoder.stream(mel[:, 198:], 1))
+    pieces += encoder.stream([AudioChunk(0, mel[:, 198:], 1)])
     np.testing.assert_allclose(np.concatenate(pieces), whole, atol=1e-4)
 
 
@@ -100,13 +101,14 @@ def test_a_turn_has_960_samples_for_each_code(tiny, codes):
 
 def turn(flow):
     sizes = [(12, False), *[(28, False)] * 4, (9, False), (5, True)]
-    return np.hstack([flow.run(range(n), noise(80, mel_frames(n, final)), final) for n, final in sizes])
+    windows = [CodeWindow(0, range(n), noise(80, mel_frames(n, final)), final) for n, final in sizes]
+    return np.hstack([flow.run([window])[0] for window in windows])
 
 
-def test_a_reset_flow_is_a_fresh_flow(tiny):
+def test_a_cleared_flow_is_a_fresh_flow(tiny):
     flow = BACKEND.flow(Bundle(tiny), Placement())
     first, carried_on = turn(flow), turn(flow)
-    flow.reset()
+    flow.clear(0)
     assert np.array_equal(turn(flow), first)
     assert not np.allclose(carried_on, first, atol=0.01)
 

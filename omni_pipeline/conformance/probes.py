@@ -14,7 +14,7 @@ from omni_pipeline.devices.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.interfaces import Backend
+from omni_pipeline.minicpm.interfaces import Backend, CodeWindow
 from omni_pipeline.minicpm.token2wav import TAIL_SAMPLES
 from omni_pipeline.settings import Settings
 
@@ -105,8 +105,8 @@ def _windows(case: Arrays, name: str) -> Iterator[tuple[int, NDArray[Any], Float
 
 
 def _flow(stage: stages.FlowStage, case: Arrays) -> Arrays:
-    windows = _windows(case, "tokens")
-    return {f"mel_{n}": stage.flow.run(codes.tolist(), noise, final) for n, codes, noise, final in windows}
+    windows = [CodeWindow(0, codes.tolist(), noise, final) for _, codes, noise, final in _windows(case, "tokens")]
+    return {f"mel_{n}": stage.flow.run([window])[0] for n, window in enumerate(windows)}
 
 
 def _vocoder(stage: stages.VocoderStage, case: Arrays) -> Arrays:

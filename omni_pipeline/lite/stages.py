@@ -15,7 +15,7 @@ from omni_pipeline.lite.llm_file import loadable_llm
 from omni_pipeline.lite.phrases import Phrases
 from omni_pipeline.lite.playback import OUTPUT_RATE, Reply
 from omni_pipeline.lite.speech_stages import LiteStage, Phrase
-from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, Utterances, spoken_pieces
+from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, SpeechModel, Utterances, spoken_pieces
 from omni_pipeline.llm.history import History
 from omni_pipeline.llm.layout import ChatMl, plain_instruction, text_entries
 from omni_pipeline.llm.prefix import PrefixCache
@@ -45,13 +45,13 @@ class VadStage(LiteStage):
     """Hears every frame, so it also keeps the reply's clock and decides who has the floor."""
 
     def open(self, placement: Placement) -> None:
-        self._detector = SpeechDetector(placement.threads)
+        self._model = SpeechModel(placement.threads)
 
     def warm_up(self) -> None:
-        self._detector(np.zeros(STEP, np.float32))
+        SpeechDetector(self._model)(np.zeros(STEP, np.float32))
 
     def reset(self) -> None:
-        self._detector.reset()
+        self._detector = SpeechDetector(self._model)
         self._steps, self._utterances = Framer(STEP), Utterances()
         self._reply: Reply | None = None
         self._turns = 0
@@ -84,7 +84,7 @@ class VadStage(LiteStage):
             if not (sounds := [part.samples for part in run if isinstance(part, Clip)]):
                 yield from run
             elif role != "system":
-                yield from map(Clip, spoken_pieces(self._detector, np.concatenate(sounds)))
+                yield from map(Clip, spoken_pieces(self._model, np.concatenate(sounds)))
 
     def _hear(self, frame: Step) -> Iterator[object]:
         self._frame = frame

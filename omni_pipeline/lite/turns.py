@@ -24,19 +24,29 @@ _LEVEL, _MOST_GAIN = 0.3, 100.0
 _PEAK_DECAY = 0.5 ** (STEP / INPUT_RATE / 10)  # halves in 10 s
 
 
-class SpeechDetector:
-    """The probability that a step holds speech. Quiet input is raised first."""
+class SpeechModel:
+    """Silero's network. It holds no state, so any number of streams may share it, from any threads."""
 
     def __init__(self, threads: int) -> None:
         from omni_pipeline.backends.builtin.onnx_graph import open_session
 
         # Importing the package would set torch's thread count, so only its model file is used.
-        model = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
-        self._session = open_session(str(model), threads)
-        self.reset()
+        file = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
+        self._session = open_session(str(file), threads)
 
-    def reset(self) -> None:
-        self._state = np.zeros((2, 1, 128), np.float32)
+    def __call__(self, window: Floats, state: Floats) -> tuple[float, Floats]:
+        """The probability of speech, and the next state."""
+        feed = {"input": window[None], "state": state, "sr": np.array(INPUT_RATE)}
+        probability, state = self._session.run(None, feed)
+        return float(finite(probability, "the speech detector's output")[0, 0]), state
+
+
+class SpeechDetector:
+    """Gives the probability that each step of one stream holds speech. Quiet input is raised first."""
+
+    def __init__(self, model: SpeechModel) -> None:
+        self._model = model
+        self._state: Floats = np.zeros((2, 1, 128), np.float32)
         self._before: Floats = np.zeros(_CONTEXT, np.float32)
         self._peak = 0.0
 
@@ -45,9 +55,8 @@ class SpeechDetector:
         self._before = step[-_CONTEXT:]
         self._peak = max(self._peak * _PEAK_DECAY, float(np.abs(step).max()), _LEVEL / _MOST_GAIN)
         gain = np.float32(max(_LEVEL / self._peak, 1))
-        feed = {"input": window[None] * gain, "state": self._state, "sr": np.array(INPUT_RATE)}
-        probability, self._state = self._session.run(None, feed)
-        return float(finite(probability, "the speech detector's output")[0, 0])
+        probability, self._state = self._model(window * gain, self._state)
+        return probability
 
 
 @dataclass(frozen=True)
@@ -61,9 +70,9 @@ class Said:
     ends_turn: bool  # false for the pieces of a turn that is too long to transcribe at once
 
 
-def spoken_pieces(detector: SpeechDetector, samples: Floats) -> list[Floats]:
+def spoken_pieces(model: SpeechModel, samples: Floats) -> list[Floats]:
     """The speech of a whole clip, in as few pieces as Whisper can take. It makes words up if given silence."""
-    detector.reset()
+    detector = SpeechDetector(model)
     utterances, steps = Utterances(), np.pad(samples, (0, -len(samples) % STEP)).reshape(-1, STEP)
     pieces: list[Floats] = []
     for said in [*(each for step in steps for each in utterances.add(step, detector(step))), *utterances.finish()]:

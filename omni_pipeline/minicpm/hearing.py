@@ -6,7 +6,7 @@ import numpy as np
 
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import MEL_BINS
-from omni_pipeline.minicpm.interfaces import AudioEncoder
+from omni_pipeline.minicpm.interfaces import AudioChunk, AudioEncoder
 from omni_pipeline.minicpm.mel import CLIP_SAMPLES, FFT, MelStream, clip_mel
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -30,16 +30,16 @@ class Hearing:
 
     def reset(self) -> None:
         self._mel = MelStream(self._filters)
-        self._encoder.reset()
+        self._encoder.clear(0)
         self._cached = 0
         self._started = False
 
     def second(self, samples: Floats) -> tuple[Floats, Floats]:
         if self._cached + _CHUNK_POSITIONS + _CONTEXT_POSITIONS >= self._capacity:
-            self._encoder.reset()
+            self._encoder.clear(0)
             self._cached = 0
         mel = self._mel.push(samples)
-        embeddings = self._encoder.stream(mel, lead=int(self._started))
+        (embeddings,) = self._encoder.stream([AudioChunk(0, mel, lead=int(self._started))])
         self._cached += _CHUNK_POSITIONS
         self._started = True
         return mel, embeddings

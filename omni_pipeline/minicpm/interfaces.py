@@ -6,7 +6,7 @@ Any module may have a `close`, which its stage calls last.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import Bundle
@@ -19,18 +19,21 @@ class VisionEncoder(Protocol):
         """Normalised [3, height, width] in whole patches -> [queries, LLM width]."""
 
 
-class AudioEncoder(Protocol):
-    def stream(self, mel: Floats, lead: int) -> Floats:
-        """One chunk, which attends to the cache and joins it: [80, frames] -> [10, LLM width].
+class AudioChunk(NamedTuple):
+    seat: int
+    mel: Floats  # [80, frames]
+    lead: int  # this many positions after the convolutions, and the last one, are only context
 
-        The first `lead` positions after the convolutions, and the last one, are only context.
-        """
+
+class AudioEncoder(Protocol):
+    def stream(self, chunks: Sequence[AudioChunk]) -> list[Floats]:
+        """Each chunk attends to its seat's cache and joins it, and gives [10, LLM width]. No seat comes twice."""
 
     def clip(self, mel: Floats) -> Floats:
-        """Up to 30 s under the block mask, leaving the cache alone: [80, frames] -> [n, LLM width]."""
+        """Up to 30 s under the block mask, leaving the seats alone: [80, frames] -> [n, LLM width]."""
 
-    def reset(self) -> None:
-        """Empty the cache."""
+    def clear(self, seat: int) -> None:
+        """Empty the seat's cache."""
 
 
 class Decoder(Protocol):
@@ -62,15 +65,22 @@ class LanguageModel(Decoder, Protocol):
         """Plain text: nothing in it becomes a control token."""
 
 
+class CodeWindow(NamedTuple):
+    seat: int
+    codes: Sequence[int]  # look-ahead included
+    noise: Floats  # the ODE's starting point, [80, T]
+    final: bool
+
+
 class Flow(Protocol):
-    def run(self, codes: Sequence[int], noise: Floats, final: bool) -> Floats:
-        """One window, look-ahead included, from the ODE's starting point [80, T] to mel [80, T]."""
+    def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
+        """Each window's mel, [80, T]. No seat comes twice."""
 
-    def reset(self) -> None:
-        """Return to the prompt cache."""
+    def clear(self, seat: int) -> None:
+        """Return the seat to its voice's prompt cache."""
 
-    def use(self, voice: GgufFile) -> None:
-        """Take another prompt cache, and reset. It has the same ODE steps, and any number of frames."""
+    def use(self, seat: int, voice: GgufFile) -> None:
+        """Give the seat another prompt cache, and clear it. It has the same ODE steps, and any number of frames."""
 
 
 class Vocoder(Protocol):

@@ -14,6 +14,7 @@ from omni_pipeline.inputs import Opening
 from omni_pipeline.llm.sampling import finite, random_stream
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.dialogue import Words
+from omni_pipeline.minicpm.interfaces import CodeWindow
 from omni_pipeline.minicpm.samplers import sample_chat_code, sample_code
 from omni_pipeline.minicpm.speaker import CHUNK_CODES, Speaker
 from omni_pipeline.minicpm.stage import ModelStage
@@ -125,11 +126,11 @@ class FlowStage(_SpeechStage):
 
     def warm_up(self) -> None:
         noise = np.zeros((MEL_BINS, mel_frames(WINDOW_CODES, False)), np.float32)
-        self.flow.run([SILENCE_CODE] * WINDOW_CODES, noise, False)
+        self.flow.run([CodeWindow(0, [SILENCE_CODE] * WINDOW_CODES, noise, final=False)])
 
     def reset(self) -> None:
         super().reset()
-        self.flow.reset()
+        self.flow.clear(0)
         self._buffer = CodeBuffer()
 
     def process(self, item: Opening | Codes) -> Iterator[object]:
@@ -139,7 +140,8 @@ class FlowStage(_SpeechStage):
         self._begin(item.turn, item.seed)
         for codes, final in self._buffer.add(item.codes, item.ends_turn):
             noise = self._rng.standard_normal((MEL_BINS, mel_frames(len(codes), final)), np.float32)
-            mel = finite(self.flow.run(codes, noise * self._temperature, final), "the flow's output")
+            (mel,) = self.flow.run([CodeWindow(0, codes, noise * self._temperature, final)])
+            finite(mel, "the flow's output")
             if final:
                 self.reset()  # now, so that the next turn's first window does not wait for it
             yield Mel(mel, item.turn, item.seed, final)
@@ -153,7 +155,7 @@ class FlowStage(_SpeechStage):
         if wanted != self._voice:
             file = GgufFile(path) if path else self._bundle["prompt_cache"]
             self._voice = "unknown, should this fail"
-            self.flow.use(file)
+            self.flow.use(0, file)
             self._voice, self._temperature = wanted, voice_temperature(file)
 
 

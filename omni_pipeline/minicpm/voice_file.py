@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import gguf
 
@@ -31,6 +31,11 @@ class Voice(NamedTuple, Generic[T]):
     estimator_cnn_cache: T
     estimator_att_cache: T
 
+    @property
+    def frames(self: Voice[Any]) -> int:
+        """The prompt's length, if this holds the tensors themselves."""
+        return int(self.conformer_att_cache.shape[2])
+
 
 def voice_shapes(bundle: _Files, steps: int, frames: int = -1) -> Voice[tuple[int, ...]]:
     encoder, flow = bundle["encoder"], bundle["flow_matching"]
@@ -44,6 +49,17 @@ def voice_shapes(bundle: _Files, steps: int, frames: int = -1) -> Voice[tuple[in
         estimator_cnn_cache=(2, slots, 2, 2 * width),
         estimator_att_cache=(2, slots * width // head, frames, 2 * head),
     )
+
+
+def _checked_shapes(bundle: _Files, file: GgufFile, steps: int) -> dict[str, tuple[int, ...]]:
+    """Each tensor's shape by its full name, if all suit the bundle's flow."""
+    frames = file.expect("prompt_cache.conformer_att_cache", -1, -1, -1, -1)[2]
+    shapes = voice_shapes(bundle, steps, frames)._asdict()
+    return {f"prompt_cache.{name}": file.expect(f"prompt_cache.{name}", *shape) for name, shape in shapes.items()}
+
+
+def voice_tensors(bundle: _Files, file: GgufFile, steps: int) -> Voice[Floats]:
+    return Voice(*(file.floats(name, *shape) for name, shape in _checked_shapes(bundle, file, steps).items()))
 
 
 def voice_steps(bundle: _Files, file: GgufFile) -> int:
@@ -67,9 +83,7 @@ def check_voice(bundle: _Files, file: GgufFile, ode_steps: int | None) -> None:
     steps = voice_steps(bundle, file)
     if steps != (ode_steps or steps):
         raise file.error(f"made for {steps} ODE steps, but ode_steps is {ode_steps}; see `omni-pipeline voice`")
-    frames = file.expect("prompt_cache.conformer_att_cache", -1, -1, -1, -1)[2]
-    for name, shape in voice_shapes(bundle, steps, frames)._asdict().items():
-        file.expect(f"prompt_cache.{name}", *shape)
+    _checked_shapes(bundle, file, steps)
     if _FLOW_KEY in file.meta and file.meta[_FLOW_KEY] != _flow_mark(bundle):
         raise file.error("made with other flow weights; make it again with `omni-pipeline voice`")
 

@@ -10,7 +10,7 @@ from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.llm.sampling import finite, random_stream
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, SILENCE_CODE
-from omni_pipeline.minicpm.voice_file import Voice, voice_shapes, write_voice
+from omni_pipeline.minicpm.voice_file import voice_shapes, write_voice
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.voices.features import flow_mel
 from omni_pipeline.voices.models import speaker_vector, speech_codes
@@ -37,7 +37,7 @@ def make_voice(path: Path, bundle: Bundle, models: Path, clip: tuple[Floats, Flo
     mel = flow_mel(clip[1], 2 * len(codes))
     noise = random_stream(0, "voice").standard_normal(mel.shape, np.float32)
     target, window = Target(bind(Placement("cpu", threads))), [*codes, *[SILENCE_CODE] * LOOK_AHEAD]
-    voice = Voice(**prompt_state(bundle, target, steps, window, speaker, mel, noise))
+    voice = prompt_state(bundle, target, steps, window, speaker, mel, noise)
     for values in voice:
         finite(values, "the new voice")
     write_voice(path, bundle, steps, voice)

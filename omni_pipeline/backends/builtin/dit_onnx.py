@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from omni_pipeline.backends.builtin.dit_torch import modulation
+from omni_pipeline.backends.builtin.dit_torch import DitPlan, DitState, modulation
 from omni_pipeline.backends.builtin.layers import Weights, attention_mask
 from omni_pipeline.backends.builtin.onnx_graph import OnnxGraph
 
@@ -17,12 +17,19 @@ _ONE = np.ones(1, np.float32)
 _CONTRIB: dict[str, Any] = {"domain": "com.microsoft"}
 
 
+def _memory(tensor: Tensor) -> tuple[Any, ...]:
+    """Where a contiguous tensor lies, in onnxruntime's terms."""
+    return "cpu", 0, np.float32, tuple(tensor.shape), tensor.data_ptr()
+
+
 class OnnxBlocks:
-    """Rows are [branch and time, width]. Each cache is bound as an input and as an output, and so changes in place."""
+    """All blocks on [branch and time, width]. A cache is bound as an input and an output, and so changes in place."""
 
     def __init__(self, blocks: Sequence[Weights], times: Tensor, size: int) -> None:
         self._graph = graph = OnnxGraph()
-        self._width, self._size, self._heads = times.shape[1], size, times.shape[1] // size
+        self._width = times.shape[1]
+        self._size = size
+        self._heads = self._width // size
         self._states: list[tuple[str, str]] = []  # for each block: keys, values and two histories
         graph.input("step", [], index=True)
         graph.input("new", ["cells", 3], index=True)
@@ -39,40 +46,51 @@ class OnnxBlocks:
         self._result = graph.output(h)
         self._session = graph.open(torch.get_num_threads())
 
-    def use(self, cache: Tensor, history: Tensor) -> None:
-        self._slots, self._bindings = cache.shape[-2], [self._session.io_binding() for _ in cache]
-        for step, binding in enumerate(self._bindings):
-            blocks = zip(cache[step], history[step].flatten(2, 3), strict=True)
-            tensors = (each for block in blocks for pair in block for each in pair)
+    def bind(self, cache: Tensor, history: Tensor) -> list[Any]:
+        """A binding of one seat's memory for each ODE step."""
+        bindings = []
+        for step_cache, step_history in zip(cache, history.flatten(3, 4), strict=True):
+            tensors: list[Tensor] = []
+            for keys_and_values, histories in zip(step_cache, step_history, strict=True):
+                tensors += [*keys_and_values, *histories]
+            binding = self._session.io_binding()
             for (before, after), tensor in zip(self._states, tensors, strict=True):
-                place = "cpu", 0, np.float32, tuple(tensor.shape), tensor.data_ptr()
-                binding.bind_input(before, *place)
-                binding.bind_output(after, *place)
+                binding.bind_input(before, *_memory(tensor))
+                binding.bind_output(after, *_memory(tensor))
+            bindings.append(binding)
+        return bindings
 
-    def begin(self, tail: Tensor, new: Tensor, places: Tensor) -> None:
-        frames, visible = len(new), torch.zeros(self._slots, dtype=torch.bool)
+    def begin(self, state: DitState, plan: DitPlan) -> Callable[[Tensor, int], Tensor]:
+        """Begin a window. The result takes its rows through all the blocks, for one ODE step."""
+        new, places = plan.cache
+        frames = len(new)
+        visible = torch.zeros(state.cache.shape[-2], dtype=torch.bool)
         visible[: len(places)] = places >= 0
         # A convolution reads both histories and then both branches; these are each branch's rows among them.
         rows = np.hstack([np.arange(4).reshape(2, 2), 4 + np.arange(2 * frames).reshape(2, frames)])
         branch, slot, head = np.meshgrid(range(2), new.numpy(), range(self._heads), indexing="ij")
-        self._window = {
+        window = {
             "new": np.stack([branch, head, slot], axis=-1).reshape(-1, 3),
             "taps": np.lib.stride_tricks.sliding_window_view(rows, 3, axis=1).reshape(-1, 3),
-            "tail": rows[:, tail.numpy()].ravel(),
+            "tail": rows[:, plan.tail.numpy()].ravel(),
             "mask": attention_mask(visible, frames, torch.float32).numpy()[None, None],
         }
 
-    def __call__(self, h: Tensor, step: int) -> Tensor:
-        binding, result = self._bindings[step], torch.empty_like(h)
-        inputs = self._window | {"h": h.flatten(0, 1).numpy(), "step": np.array(step)}
-        for name, values in inputs.items():
-            binding.bind_cpu_input(name, values)
-        binding.bind_output(self._result, "cpu", 0, np.float32, inputs["h"].shape, result.data_ptr())
-        self._session.run_with_iobinding(binding)
-        return result
+        def run(h: Tensor, step: int) -> Tensor:
+            binding = state.bindings[step]
+            inputs = window | {"h": h.flatten(0, 1).numpy(), "step": np.array(step)}
+            for name, values in inputs.items():
+                binding.bind_cpu_input(name, values)
+            result = torch.empty_like(h)
+            binding.bind_output(self._result, *_memory(result.flatten(0, 1)))
+            self._session.run_with_iobinding(binding)
+            return result
+
+        return run
 
     def _attention(self, weights: Weights, x: str) -> str:
-        node, width = self._graph.node, self._width
+        node = self._graph.node
+        width = self._width
         query, key, value = (
             node("Reshape", self._linear(weights, f"attn.to_{name}", x, width, width), np.array([-1, self._size]))
             for name in "qkv"
@@ -98,7 +116,8 @@ class OnnxBlocks:
         return self._linear(weights, "mlp.fc2", wide, self._width, -1)
 
     def _causal(self, weights: Weights, name: str, x: str) -> str:
-        node, before = self._graph.node, self._graph.input(f"state{len(self._states)}", [4, self._width])
+        node = self._graph.node
+        before = self._graph.input(f"state{len(self._states)}", [4, self._width])
         joined = node("Concat", before, x, axis=0)
         self._states.append((before, self._graph.output(node("Gather", joined, "tail"))))
         weight, bias = weights.pair(name, self._width, self._width, 3)

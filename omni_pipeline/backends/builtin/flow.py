@@ -6,78 +6,99 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from omni_pipeline.backends.builtin.device_function import DeviceFunction
 from omni_pipeline.backends.builtin.dit import Dit
-from omni_pipeline.backends.builtin.layers import Target, TensorSource, Weights, to_numpy
-from omni_pipeline.backends.builtin.step import Step
+from omni_pipeline.backends.builtin.flow_seats import FlowPlan, FlowSeats
+from omni_pipeline.backends.builtin.layers import Target, to_numpy
 from omni_pipeline.backends.builtin.token_encoder import TokenEncoder
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import MEL_BINS, Bundle
+from omni_pipeline.minicpm.interfaces import CodeWindow
 from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, WINDOW_CODES
+from omni_pipeline.minicpm.voice_file import Voice, voice_shapes, voice_tensors
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
-class _Network:
-    """With fixed shapes, every window is padded to `most_codes`, so one graph serves them all."""
+class _SeatedFlow:
+    """The weights and the seats. With fixed shapes every window is padded to `most_codes`, so one graph serves all."""
 
-    def __init__(self, bundle: Bundle, target: Target, steps: int, most_codes: int) -> None:
-        self._target, self._most_codes = target, most_codes
-        self._encoder, self._dit = TokenEncoder(bundle, target), Dit(bundle, target, steps)
+    def __init__(
+        self, bundle: Bundle, target: Target, steps: int, voice: Voice[Floats], seats: int, most_codes: int
+    ) -> None:
+        self._target = target
+        self._most_codes = most_codes
+        self._encoder = TokenEncoder(bundle, target)
+        self._dit = Dit(bundle, target, steps)
+        self.seats = FlowSeats(self._encoder, self._dit, target, _upload(voice, target), seats, most_codes)
+        self.compute = DeviceFunction(self._compute, target)
 
-    def _load(self, voice: TensorSource) -> None:
-        prompt = Weights(voice, self._target, "prompt_cache.")
-        self._dit.use(prompt, self._encoder.use(prompt, self._most_codes), 2 * self._most_codes)
-
-    def _plan(self, codes: Sequence[int], noise: Floats, mel: Floats | None = None) -> tuple[Any, ...]:
-        sounded = noise.shape[1] // 2
+    def arguments(self, seat: int, codes: Sequence[int], noise: Floats) -> tuple[Any, ...]:
+        """Those of `compute`, for the seat's next window."""
+        sounded = noise.shape[1] // 2  # in a final window that is all the codes, and their look-ahead is zeros
         rows = self._most_codes if self._target.fixed else sounded
-        padded = np.pad(np.array(codes, np.int64), (0, rows + LOOK_AHEAD - len(codes)), constant_values=-1)
-        start = np.pad(noise.T, ((0, 2 * (rows - sounded)), (0, 0)))
-        return padded, start, mel, *self._dit.plan(2 * sounded), *self._encoder.plan(sounded)
+        padded_codes = np.pad(np.array(codes, np.int64), (0, rows + LOOK_AHEAD - len(codes)), constant_values=-1)
+        padded_noise = np.pad(noise.T, ((0, 2 * (rows - sounded)), (0, 0)))
+        return seat, padded_codes, padded_noise, self.seats.plan(seat, sounded)
 
-    def _window(self, codes: Tensor, noise: Tensor, mel: Tensor | None, *plans: Any) -> Tensor:
-        return self._dit(noise, self._encoder(codes, *plans[3:]), mel, *plans[:3]).T
-
-
-class TorchFlow(_Network):
-    def __init__(self, bundle: Bundle, target: Target) -> None:
-        super().__init__(bundle, target, bundle.ode_steps, WINDOW_CODES)
-        self.use(bundle["prompt_cache"])
-
-    def use(self, voice: TensorSource) -> None:
-        self._load(voice)
-        self._step = Step(self._window, self._target, [self._plan([0], np.zeros((MEL_BINS, 2), np.float32))])
-        self.reset()
-
-    def reset(self) -> None:
-        self._encoder.reset()
-        self._dit.reset()
-
-    def run(self, codes: Sequence[int], noise: Floats, final: bool) -> Floats:
-        # The noise's length says how many codes are sounded. In a final window that is all, with zeros after them.
-        return np.ascontiguousarray(self._step(*self._plan(codes, noise))[:, : noise.shape[1]])
+    def _compute(self, seat: int, codes: Tensor, noise: Tensor, plan: FlowPlan, mel: Tensor | None = None) -> Tensor:
+        state = self.seats.states[seat]
+        condition = self._encoder(codes, state.encoder, plan.encoder)
+        return self._dit(noise, condition, mel, state.dit, plan.dit).T
 
 
-class _NoPrompt:
-    """A prompt cache of no frames."""
+class TorchFlow:
+    def __init__(self, bundle: Bundle, target: Target, seats: int = 1) -> None:
+        self._bundle = bundle
+        self._target = target
+        self._files = [bundle["prompt_cache"]] * seats  # each seat's voice
+        voice = voice_tensors(bundle, bundle["prompt_cache"], bundle.ode_steps)
+        self._flow = _SeatedFlow(bundle, target, bundle.ode_steps, voice, seats, WINDOW_CODES)
+        self._capture(voice.frames)
 
-    def __init__(self, speaker: Floats) -> None:
-        self._speaker = speaker
+    def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
+        mels = []
+        for window in windows:
+            mel = self._flow.compute(*self._flow.arguments(window.seat, window.codes, window.noise))
+            mels.append(np.ascontiguousarray(mel[:, : window.noise.shape[1]]))
+        return mels
 
-    def floats(self, name: str, *shape: int) -> Floats:
-        return self._speaker if name.endswith("spk_cb") else np.zeros([max(size, 0) for size in shape], np.float32)
+    def clear(self, seat: int) -> None:
+        self._flow.seats.clear(seat)
+
+    def use(self, seat: int, voice: GgufFile) -> None:
+        if voice is self._files[seat]:
+            self.clear(seat)
+            return
+        if voice in self._files:  # seats with one voice share its prompt
+            tensors = self._flow.seats.voices[self._files.index(voice)]
+        else:
+            tensors = _upload(voice_tensors(self._bundle, voice, self._bundle.ode_steps), self._target)
+        self._flow.seats.use(seat, tensors)
+        self._files[seat] = voice
+        if tensors.frames > self._captured_frames:  # the caches have moved
+            self._capture(tensors.frames)
+
+    def _capture(self, frames: int) -> None:
+        """The examples are all padding, which leaves a seat as it is, even in the middle of a turn."""
+        self._captured_frames = frames
+        no_noise = np.zeros((MEL_BINS, 0), np.float32)
+        self._flow.compute.capture(self._flow.arguments(seat, [], no_noise) for seat in range(len(self._files)))
 
 
-class _PromptMaker(_Network):
-    def make(self, codes: Sequence[int], speaker: Floats, mel: Floats, noise: Floats) -> dict[str, Floats]:
-        self._load(_NoPrompt(speaker))
-        Step(self._window, self._target)(*self._plan(codes, noise, mel.T.copy()))
-        state = self._encoder.state(mel.shape[1]) | self._dit.state(mel.shape[1])
-        return {"spk_cb": speaker} | {name: to_numpy(values) for name, values in state.items()}
+def _upload(voice: Voice[Floats], target: Target) -> Voice[Tensor]:
+    tensors = Voice(*(torch.from_numpy(values).to(target.device) for values in voice))
+    return tensors._replace(estimator_att_cache=tensors.estimator_att_cache.to(target.dtype))
 
 
 def prompt_state(
     bundle: Bundle, target: Target, steps: int, codes: Sequence[int], speaker: Floats, mel: Floats, noise: Floats
-) -> dict[str, Floats]:
-    """The tensors of a new prompt cache: the state after one window of N + 3 codes, with mel and noise [80, 2 N]."""
-    return _PromptMaker(bundle, target, steps, len(codes) - LOOK_AHEAD).make(codes, speaker, mel, noise)
+) -> Voice[Floats]:
+    """A new prompt cache: the state after one window of N + 3 codes, with mel and noise [80, 2 N]."""
+    empty = Voice(*(np.zeros(shape, np.float32) for shape in voice_shapes(bundle, steps, frames=0)))
+    most_codes = len(codes) - LOOK_AHEAD
+    flow = _SeatedFlow(bundle, target, steps, empty._replace(spk_cb=speaker), seats=1, most_codes=most_codes)
+    flow.compute(*flow.arguments(0, codes, noise), mel.T.copy())
+    return Voice(*map(to_numpy, flow.seats.as_voice(0, mel.shape[1])))

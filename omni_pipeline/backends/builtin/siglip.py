@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from omni_pipeline.backends.builtin.device_function import DeviceFunction
 from omni_pipeline.backends.builtin.layers import Target, Weights, attend, attention_mask, split_heads
-from omni_pipeline.backends.builtin.step import Step
 from omni_pipeline.events import Floats
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -94,10 +94,11 @@ class Vpm:
         side = int(file.key("clip.vision.image_size")) // self._patch
         self._resampler = _Resampler(weights.under("resampler"), width, _LONGEST_SIDE * side)
         self._least_patches = math.ceil(_FIXED_AREA * side**2) if target.fixed else 0
-        self._step = Step(self._encode, target, [self._plan(np.zeros((3, self._patch, self._patch), np.float32))])
+        self._run = DeviceFunction(self._encode, target)
+        self._run.capture([self._plan(np.zeros((3, self._patch, self._patch), np.float32))])
 
     def encode(self, pixels: Floats) -> Floats:
-        return self._step(*self._plan(pixels))
+        return self._run(*self._plan(pixels))
 
     def _plan(self, pixels: Floats) -> tuple[object, ...]:
         patch, side = self._patch, math.isqrt(len(self._positions))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from omni_pipeline.backends.builtin.device_function import DeviceFunction
 from omni_pipeline.backends.builtin.layers import Target
-from omni_pipeline.backends.builtin.step import Step
 from omni_pipeline.events import Floats
 
 _ELEMENT_WISE: dict[str, Callable[..., Tensor]] = {
@@ -63,7 +63,9 @@ class TorchOps:
                 values = {key: value for key, value in values.items() if key == output or last_use[key] > at}
             return values[output][0]
 
-        return Step(run, self._target, examples)
+        compiled = DeviceFunction(run, self._target)
+        compiled.capture(examples)
+        return compiled
 
     def _product(self, function: Callable[..., Tensor], x: int, *constants: Floats) -> int:
         device, dtype = self._target.device, self._target.dtype

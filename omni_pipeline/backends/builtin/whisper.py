@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from omni_pipeline.backends.builtin.device_function import DeviceFunction
 from omni_pipeline.backends.builtin.layers import Target, Weights, attend, attention_mask, split_heads
-from omni_pipeline.backends.builtin.step import Step
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import MEL_BINS
+from omni_pipeline.minicpm.interfaces import AudioChunk
 from omni_pipeline.weights.gguf_file import GgufFile
 
 _EPS = 1e-5
 _SECOND = 50  # positions
 
 
-class _Block:
+class _WhisperBlock:
     def __init__(self, weights: Weights, width: int, heads: int) -> None:
         self._heads = heads
+        self._attention_norm = weights.norm("attn_ln", width, _EPS)
+        query = weights.pair("attn.query", width, width)
         key = weights.tensor("attn.key.weight", width, width)
-        query, value = (weights.pair(f"attn.{name}", width, width) for name in ("query", "value"))
+        value = weights.pair("attn.value", width, width)
         self._qkv = weights.joined(query, (key, key.new_zeros(width)), value)
         self._out = weights.linear("attn.out", width, width)
-        self._widen, self._narrow = weights.linear("mlp.0", -1, width, "erf"), weights.linear("mlp.2", width, -1)
-        self._attention_norm, self._mlp_norm = (weights.norm(name, width, _EPS) for name in ("attn_ln", "mlp_ln"))
+        self._mlp_norm = weights.norm("mlp_ln", width, _EPS)
+        self._widen = weights.linear("mlp.0", -1, width, gelu="erf")
+        self._narrow = weights.linear("mlp.2", width, -1)
 
     def __call__(self, x: Tensor, places: Tensor, cache: Tensor | None, mask: Tensor | None) -> Tensor:
         """`cache` is [2, heads, positions, size]."""
@@ -39,29 +45,26 @@ class _Block:
 
 
 class WhisperEncoder:
-    """Weights only: the caller holds any cache."""
+    """The weights alone: a call brings any cache."""
 
     def __init__(self, weights: Weights, layers: int, heads: int) -> None:
         self._positions = weights.tensor("positional_embedding", -1, -1)
-        self.width = width = self._positions.shape[1]
+        self.capacity, self.width = self._positions.shape
+        width = self.width
         self._conv1 = weights.conv("conv1", width, MEL_BINS, 3, gelu="erf")
         self._conv2 = weights.conv("conv2", width, width, 3, stride=2, gelu="erf")
-        self._blocks = [_Block(weights.under(f"blocks.{n}"), width, heads) for n in range(layers)]
+        self._blocks = [_WhisperBlock(weights.under(f"blocks.{n}"), width, heads) for n in range(layers)]
         self._norm = weights.norm("ln_post", width, _EPS)
-        self._heads = heads
-
-    def new_cache(self) -> Tensor:
-        shape = (len(self._blocks), 2, self._heads, len(self._positions), self.width // self._heads)
-        return self._positions.new_zeros(shape)
 
     def convolve(self, mel: Tensor) -> Tensor:
         """[80, frames] -> [ceil(frames / 2), width]"""
-        return self._conv2(pad(self._conv1(pad(mel.T, (0, 0, 1, 1))), (0, 0, 1, 1)))
+        x = self._conv1(pad(mel.T, (0, 0, 1, 1)))
+        return self._conv2(pad(x, (0, 0, 1, 1)))
 
     def transform(
         self, x: Tensor, places: Tensor | None = None, cache: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        """The rows join `cache` at `places`, by default the first."""
+        """Take rows through the blocks. They join `cache` at `places`, by default the first."""
         places = torch.arange(len(x), device=x.device) if places is None else places
         x = x + self._positions[places]
         for index, block in enumerate(self._blocks):
@@ -70,39 +73,56 @@ class WhisperEncoder:
 
 
 class Apm:
-    def __init__(self, file: GgufFile, target: Target) -> None:
+    def __init__(self, file: GgufFile, target: Target, seats: int = 1) -> None:
         weights = Weights(file, target)
-        layers, heads = int(file.key("encoder_layers")), int(file.key("encoder_attention_heads"))
+        layers = int(file.key("encoder_layers"))
+        heads = int(file.key("encoder_attention_heads"))
         self._target = target
-        self._encoder = WhisperEncoder(weights.under("encoder"), layers, heads)
+        self._encoder = encoder = WhisperEncoder(weights.under("encoder"), layers, heads)
         self._pool = int(file.key("audio_pool_step"))
-        self._linear1 = weights.linear("audio_projector.linear1", -1, self._encoder.width)
+        self._linear1 = weights.linear("audio_projector.linear1", -1, encoder.width)
         self._linear2 = weights.linear("audio_projector.linear2", -1, file.shape("audio_projector.linear1.weight")[0])
         self._llm_width = file.shape("audio_projector.linear2.weight")[0]
-        self._cache = self._encoder.new_cache().to(target.dtype)
+
+        # A layer's keys, and its values, are one contiguous batch of all the seats.
+        shape = layers, 2, seats, heads, encoder.capacity, encoder.width // heads
+        self._cache = torch.zeros(shape, dtype=target.dtype, device=target.device)
+        self._lengths = [0] * seats  # the positions that each seat holds
+
+        self._run_clip = DeviceFunction(self._clip, target)
+        self._run_chunk = DeviceFunction(self._chunk, target)
         mels = {lead: np.zeros((MEL_BINS, 2 * (lead + _SECOND + 1)), np.float32) for lead in (0, 1)}
-        examples = [(mel, lead, np.arange(_SECOND), self._cache.shape[3]) for lead, mel in mels.items()]
-        self._stream_step, self._clip_step = Step(self._stream, target, examples), Step(self._clip, target)
-        self.reset()
+        places = np.arange(_SECOND)
+        self._run_chunk.capture(
+            (seat, mel, lead, places, encoder.capacity) for seat in range(seats) for lead, mel in mels.items()
+        )
+        for seat in range(seats):
+            self.clear(seat)
 
-    def reset(self) -> None:
-        self._cached = 0
-        if self._target.fixed:  # unused positions are then attended under a mask, which does not hide NaN
-            self._cache.zero_()
-
-    def stream(self, mel: Floats, lead: int) -> Floats:
-        places = self._cached + np.arange((mel.shape[1] + 1) // 2 - lead - 1)
-        self._cached += len(places)
-        return self._stream_step(mel, lead, places, self._cache.shape[3] if self._target.fixed else self._cached)
+    def stream(self, chunks: Sequence[AudioChunk]) -> list[Floats]:
+        embeddings = []
+        for seat, mel, lead in chunks:
+            count = (mel.shape[1] + 1) // 2 - lead - 1
+            places = self._lengths[seat] + np.arange(count)
+            self._lengths[seat] += count
+            attended = self._encoder.capacity if self._target.fixed else self._lengths[seat]
+            embeddings.append(self._run_chunk(seat, mel, lead, places, attended))
+        return embeddings
 
     def clip(self, mel: Floats) -> Floats:
-        return self._clip_step(mel)
+        return self._run_clip(mel)
 
-    def _stream(self, mel: Tensor, lead: int, places: Tensor, length: int) -> Tensor:
-        x, mask = self._encoder.convolve(mel)[lead:-1], None
+    def clear(self, seat: int) -> None:
+        self._lengths[seat] = 0
+        if self._target.fixed:  # unused positions are then attended under a mask, which does not hide NaN
+            self._cache[:, :, seat] = 0
+
+    def _chunk(self, seat: int, mel: Tensor, lead: int, places: Tensor, attended: int) -> Tensor:
+        x = self._encoder.convolve(mel)[lead:-1]
+        mask = None
         if self._target.fixed:
-            mask = attention_mask(torch.arange(length, device=x.device) <= places[-1:], len(x), self._target.dtype)
-        return self._project(self._encoder.transform(x, places, self._cache[..., :length, :], mask))
+            mask = attention_mask(torch.arange(attended, device=x.device) <= places[-1:], len(x), self._target.dtype)
+        return self._project(self._encoder.transform(x, places, self._cache[:, :, seat, :, :attended], mask))
 
     def _clip(self, mel: Tensor) -> Tensor:
         x = self._encoder.convolve(mel)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from omni_pipeline.backends.omni.library import Library, Module
+from omni_pipeline.backends.omni.library import Library, Module, require_only_seat
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
+from omni_pipeline.minicpm.interfaces import AudioChunk
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -30,7 +33,7 @@ class OmniVision(Module):
 
 
 class OmniAudio(Module):
-    """Its graph has no mask, cannot drop a position, and takes chunks of one length. So it gets whole seconds."""
+    """The build's APM, with one seat. It gets whole seconds, since its graph has one length and no mask."""
 
     def __init__(self, library: Library, file: GgufFile, placement: Placement) -> None:
         self._width = file.shape("audio_projector.linear2.weight")[0]
@@ -38,12 +41,14 @@ class OmniAudio(Module):
         self._displaced = False  # it holds a clip instead
         super().__init__(library, "audio", placement, file.path)
 
-    def stream(self, mel: Floats, lead: int) -> Floats:
+    def stream(self, chunks: Sequence[AudioChunk]) -> list[Floats]:
+        ((seat, mel, lead),) = chunks
+        require_only_seat(seat)
         if self._displaced:
             self._from_empty(self._heard)
             self._displaced = False
-        self._heard.append(mel[:, 2 * lead : -2].copy())
-        return self._encode(self._heard[-1])
+        self._heard.append(mel[:, 2 * lead : -2].copy())  # it cannot drop the positions that are only context
+        return [self._encode(self._heard[-1])]
 
     def clip(self, mel: Floats) -> Floats:
         """Second after second through the cache, which attends as the block mask does."""
@@ -53,8 +58,10 @@ class OmniAudio(Module):
         embeddings = self._from_empty(np.split(padded, padded.shape[1] // _CHUNK_FRAMES, axis=1))
         return np.concatenate(embeddings)[: (frames + 1) * _CHUNK_EMBEDDINGS // _CHUNK_FRAMES]
 
-    def reset(self) -> None:
-        self._heard, self._displaced = [], False
+    def clear(self, seat: int) -> None:
+        require_only_seat(seat)
+        self._heard = []
+        self._displaced = False
         self._call("reset")
 
     def _from_empty(self, chunks: list[Floats]) -> list[Floats]:

@@ -109,6 +109,11 @@ class Library:
         return name.encode()
 
 
+def require_only_seat(seat: int) -> None:
+    if seat != 0:
+        raise OmniError(f"the omni backend has one seat, and was asked for seat {seat}")
+
+
 class Module:
     """One of the shim's objects. Close it on the thread that opened it."""
 

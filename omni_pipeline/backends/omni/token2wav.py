@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from omni_pipeline.backends.omni.library import Library, Module
+from omni_pipeline.backends.omni.library import Library, Module, require_only_seat
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import END_CODE, MEL_BINS, Bundle
+from omni_pipeline.minicpm.interfaces import CodeWindow
 from omni_pipeline.minicpm.token2wav import FRAME_SAMPLES, SILENCE_CODE, WINDOW_CODES, mel_frames
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.gguf_file import GgufFile
@@ -25,15 +26,18 @@ def _require_official_size(file: GgufFile, tensor: str) -> None:
 
 
 class OmniFlow(Module):
+    """The build's flow, with one seat."""
+
     def __init__(self, library: Library, bundle: Bundle, placement: Placement) -> None:
         _require_official_size(bundle["flow_matching"], "estimator.in_proj.weight")
         encoder, *others = (bundle[part].path for part in ("encoder", "flow_matching", "flow_extra"))
         super().__init__(library, "flow", placement, encoder, *map(bytes, others))
-        self.use(bundle["prompt_cache"])
+        self.use(0, bundle["prompt_cache"])
 
-    def use(self, cache: GgufFile) -> None:
-        frames = cache.expect("prompt_cache.conformer_att_cache", _ENCODER_LAYERS, _HEADS, -1, _ENTRY)[2]
-        steps = cache.expect("prompt_cache.estimator_cnn_cache", 2, -1, 2, -1)[1] // _BLOCKS
+    def use(self, seat: int, voice: GgufFile) -> None:
+        require_only_seat(seat)
+        frames = voice.expect("prompt_cache.conformer_att_cache", _ENCODER_LAYERS, _HEADS, -1, _ENTRY)[2]
+        steps = voice.expect("prompt_cache.estimator_cnn_cache", 2, -1, 2, -1)[1] // _BLOCKS
         shapes = {
             "spk_cb": (-1,),
             "conformer_cnn_cache": (6, _WIDTH),
@@ -41,12 +45,15 @@ class OmniFlow(Module):
             "estimator_cnn_cache": (2, steps * _BLOCKS, 2, 2 * _WIDTH),
             "estimator_att_cache": (2, steps * _BLOCKS * _HEADS, frames, _ENTRY),
         }
-        self._call("voice", steps, *(cache.floats(f"prompt_cache.{name}", *shape) for name, shape in shapes.items()))
+        self._call("voice", steps, *(voice.floats(f"prompt_cache.{name}", *shape) for name, shape in shapes.items()))
         self._fresh = True
 
-    def run(self, codes: Sequence[int], noise: Floats, final: bool) -> Floats:
+    def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
         """Its graphs have one length, so a short window is filled up with silence and its mel is cut."""
-        frames, whole = mel_frames(len(codes), final), mel_frames(WINDOW_CODES, final)
+        ((seat, codes, noise, final),) = windows
+        require_only_seat(seat)
+        frames = mel_frames(len(codes), final)
+        whole = mel_frames(WINDOW_CODES, final)
         if not 0 < frames <= whole or noise.shape != (MEL_BINS, frames):
             raise OmniError(f"the flow cannot take {len(codes)} codes with noise of {list(noise.shape)}")
         if not 0 <= min(codes) <= max(codes) < END_CODE:
@@ -57,9 +64,10 @@ class OmniFlow(Module):
         mel = np.empty((MEL_BINS, whole), np.float32)
         self._fresh = False
         self._call("run", window, np.ascontiguousarray(start, np.float32), final, mel)
-        return mel[:, :frames]
+        return [mel[:, :frames]]
 
-    def reset(self) -> None:
+    def clear(self, seat: int) -> None:
+        require_only_seat(seat)
         if not self._fresh:
             self._call("reset")
             self._fresh = True

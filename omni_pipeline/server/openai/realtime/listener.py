@@ -10,7 +10,7 @@ import soxr
 
 from omni_pipeline import Frame, OmniError
 from omni_pipeline.events import INPUT_RATE, Floats
-from omni_pipeline.lite.turns import STEP, Began, SpeechDetector, Utterances
+from omni_pipeline.lite.turns import STEP, Began, SpeechDetector, SpeechModel, Utterances
 from omni_pipeline.media.framing import Framer
 from omni_pipeline.media.sound import check_length
 from omni_pipeline.server.media import LONGEST_MESSAGE_S
@@ -27,7 +27,7 @@ class Mark(NamedTuple):
 
 class Listener:
     def __init__(self) -> None:
-        self._detector = SpeechDetector(threads=1)
+        self._detector = SpeechDetector(SpeechModel(threads=1))
         self._received = 0  # samples at `PCM_RATE`
         self.clear()
 
