@@ -17,8 +17,10 @@ import numpy as np
 from smollm import write_smollm
 
 from omni_pipeline import Finished, Message, Settings, Text, open_engine
+from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.builtin.quantise import quantised
-from omni_pipeline.backends.placing import place
+from omni_pipeline.llm.decoder import Feed
+from omni_pipeline.recipes import find_model
 from omni_pipeline.weights.cache import derived
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -57,15 +59,14 @@ def compare_speed(variants: dict[str, Settings], rounds: int) -> None:
 
 
 def perplexity(file: GgufFile, settings: Settings, count: int) -> float:
-    from omni_pipeline.backends.builtin.llama_text import TextLlama
-
-    model = TextLlama(file, place(settings, ["llm"])["llm"], count, settings.gpu_layers, settings.flash_attention)
-    tokens, loss = model.tokenize(PROSE)[: count + 1], 0.0
+    backend = BuiltinBackend(settings.changed({"context": count}))
+    decoder, tokenizer = backend.llm(file, find_model(settings).placements["llm"], tokens_only=True)
+    tokens, loss = tokenizer.tokenize(PROSE)[: count + 1], 0.0
     for index, wanted in enumerate(tokens[1:]):
-        model.feed(model.embed(tokens[index : index + 1]))
-        logits = model.logits().astype(np.float64)
+        (output,) = decoder.step([Feed(0, [tokens[index]])])
+        logits = output.logits.astype(np.float64)
         loss += logits.max() + math.log(np.exp(logits - logits.max()).sum()) - logits[wanted]
-    model.close()
+    decoder.close()
     return math.exp(loss / (len(tokens) - 1))
 
 
@@ -80,7 +81,9 @@ def main() -> None:
     model = args.model or derived(converter, "smollm.gguf", 1, lambda path: write_smollm(path, "360M"))
     base = Settings(model=model, device=args.device, context=1024, speech=False, vision=False)
     variants = {name: base.changed({"llm_quant": quant, "sampling.temperature": 0}) for name, quant in VARIANTS.items()}
-    files = {name: quantised(GgufFile(model), settings) for name, settings in variants.items()}
+    files = {
+        name: quantised(GgufFile(model), quant, find_model(base).placements["llm"]) for name, quant in VARIANTS.items()
+    }
     print(", ".join(f"{name} {file.path.stat().st_size / 1e6:.0f} MB" for name, file in files.items()))
     if args.perplexity:
         found = {name: perplexity(file, base, args.perplexity) for name, file in files.items()}

@@ -8,29 +8,33 @@ from pathlib import Path
 
 from omni_pipeline.events import Floats, Frame, Picture
 from omni_pipeline.settings import Settings
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 @dataclass(frozen=True)
 class Opening:
-    """Goes through the stages ahead of a conversation's first input."""
+    """How a conversation begins. Its stages are made from this, and it goes to the LLM ahead of the first input."""
 
     settings: Settings
     duplex: bool
     raw_prompt: tuple[str, str] | None = None
-    reference: Floats | None = None  # samples on its way to the APM, and embeddings from there on
-    voice: Floats | Path | None = None  # the stages get a prompt cache, never a clip
+    reference: Floats | None = None  # samples, for the LLM's prompt
+    voice: Floats | Path | None = None  # as it was asked for
+    prompt_cache: GgufFile | None = None  # that voice as the flow takes it
     notices: tuple[str, ...] = ()
 
     def noting(self, notice: str) -> Opening:
         return replace(self, notices=(*self.notices, notice))
 
-    def without_voices(self, engine: str, unused: Sequence[str] = ()) -> Opening:
-        """For an engine that takes neither kind of voice, nor the `unused` settings."""
-        voices = [
-            name for name, given in (("a reference", self.reference), ("a voice", self.voice)) if given is not None
-        ]
-        plain = replace(self, reference=None, voice=None)
-        return plain.noting(f"{engine} has no use for {', '.join([*voices, *unused])}") if voices or unused else plain
+    def noting_unused(self, engine: str, unused: Sequence[str] = ()) -> Opening:
+        """Add the notice of an engine that takes neither kind of voice, nor the `unused` settings."""
+        names = []
+        if self.reference is not None:
+            names.append("a reference")
+        if self.voice is not None:
+            names.append("a voice")
+        names += unused
+        return self.noting(f"{engine} has no use for {', '.join(names)}") if names else self
 
 
 @dataclass(frozen=True, kw_only=True)

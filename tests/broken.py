@@ -5,7 +5,7 @@ import sys
 import threading
 
 from omni_pipeline.commands import main
-from omni_pipeline.minicpm.stages import VocoderStage
+from omni_pipeline.minicpm.speech_stages import VocoderStage
 from omni_pipeline.runtime.watchdog import Pulse
 
 

@@ -8,6 +8,7 @@ import soundfile
 import soxr
 
 from omni_pipeline import Decision, Frame, Speech
+from omni_pipeline.runtime.batch import Call, answer_calls
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -50,6 +51,17 @@ def transcribe(samples, rate):
     """By transformers, so that none of our code judges our speech."""
     sound = soxr.resample(np.asarray(samples, np.float32), rate, 16000)
     return _whisper()(sound, generate_kwargs={"language": "en", "num_beams": 1})["text"]
+
+
+def results_of(stage_work):
+    """What a stage's generator yields, with its calls answered here and now."""
+    results = []
+    for result in stage_work:
+        if isinstance(result, Call):
+            answer_calls([result])
+        else:
+            results.append(result)
+    return results
 
 
 def only(kind, events):

@@ -21,11 +21,12 @@ from omni_pipeline import (
     open_engine,
 )
 from omni_pipeline.backends.builtin.llama import LlamaDecoder
-from omni_pipeline.llm import writer
+from omni_pipeline.llm import decoder, writer
 from omni_pipeline.llm.prefix import PrefixCache
-from omni_pipeline.minicpm import speaker, speech_stages
+from omni_pipeline.llm.sampling import draw_by_rules
+from omni_pipeline.minicpm import speaker
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.samplers import sample_chat_code
+from omni_pipeline.minicpm.samplers import chat_code_rules
 from omni_pipeline.settings import Sampling
 
 REPLY = "That was my entire reply!"
@@ -45,14 +46,14 @@ def engine(tiny):
 def prompts(tiny, monkeypatch):
     """Each prompt as text, with a run of n embeddings as [n]."""
     names = [name.replace("Ġ", " ").replace("Ċ", "\n") for name in Bundle(tiny).llm.key("tokenizer.ggml.tokens")]
-    found, load = [], PrefixCache.load
+    found, rewind = [], PrefixCache.rewind
 
     def spy(self, prompt, *args, **kwargs):
         runs = itertools.groupby(prompt, lambda position: isinstance(position, int))
         found.append("".join("".join(names[n] for n in run) if text else f"[{len(list(run))}]" for text, run in runs))
-        return load(self, prompt, *args, **kwargs)
+        return rewind(self, prompt, *args, **kwargs)
 
-    monkeypatch.setattr(PrefixCache, "load", spy)
+    monkeypatch.setattr(PrefixCache, "rewind", spy)
     return found
 
 
@@ -147,7 +148,7 @@ def test_max_tokens_ends_a_reply_and_every_ten_tokens_are_a_condition(engine, mo
 
 
 def test_models_that_never_stop_are_bounded(engine, monkeypatch):
-    monkeypatch.setattr(speech_stages, "sample_chat_code", lambda *_: 7)
+    monkeypatch.setattr(decoder, "draw_by_rules", lambda *_: 7)
     assert len(speech_of(ask(engine, HELLO))) == 960 * 503
     repeat_token(monkeypatch, Bundle(engine.settings.model).llm.key("tokenizer.ggml.tokens").index("<unit>"))
     last = ask(engine, [Message("user", "x" * 950)], settings=MUTE)[-1]
@@ -169,10 +170,12 @@ def test_a_reply_that_is_all_thought_has_no_speech(engine):
 
 
 def test_only_a_spoken_reply_is_kept_from_unspeakable_marks(engine, monkeypatch):
-    logits = LlamaDecoder.logits
-    monkeypatch.setattr(
-        LlamaDecoder, "logits", lambda self: (found := logits(self)) + 999 * (np.arange(len(found)) == 2)
-    )
+    def favouring_a_mark(self, feeds, step=LlamaDecoder.step):
+        outputs = step(self, feeds)
+        outputs[0].logits[2:3] += 999
+        return outputs
+
+    monkeypatch.setattr(LlamaDecoder, "step", favouring_a_mark)
     assert [said(ask(engine, HELLO, settings={"speech": on}, max_tokens=1)) for on in (False, True)] == ["#", "That"]
 
 
@@ -181,7 +184,8 @@ def test_only_a_spoken_reply_is_kept_from_unspeakable_marks(engine, monkeypatch)
 )
 def test_a_code_is_drawn_from_the_nucleus_of_three_to_twenty_five(shares, drawn):
     logits, rng = np.log(np.array(shares, np.float32)), np.random.default_rng(0)
-    assert {sample_chat_code(logits, [], Sampling(tts_temperature=1), rng) for _ in range(600)} == set(range(drawn))
+    rules = chat_code_rules(Sampling(tts_temperature=1))
+    assert {draw_by_rules(logits, rules, [], rng.random()) for _ in range(600)} == set(range(drawn))
 
 
 def test_old_rounds_make_way(engine, prompts):
@@ -202,8 +206,15 @@ def test_what_exceeds_the_context_is_named(engine, content, max_tokens):
 
 
 def test_an_interruption_ends_the_replies_and_the_next_is_whole(engine, monkeypatch):
-    waiting, gate, hidden = threading.Event(), threading.Event(), LlamaDecoder.hidden
-    monkeypatch.setattr(LlamaDecoder, "hidden", lambda self: (waiting.set(), gate.wait(30), hidden(self))[2])
+    waiting, gate, step = threading.Event(), threading.Event(), LlamaDecoder.step
+
+    def held_at_a_word(self, feeds):
+        if feeds[0].hidden:
+            waiting.set()
+            gate.wait(30)
+        return step(self, feeds)
+
+    monkeypatch.setattr(LlamaDecoder, "step", held_at_a_word)
     with engine.chat() as chat:
         chat.ask(HELLO)
         chat.ask(HELLO)

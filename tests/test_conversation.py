@@ -10,10 +10,13 @@ import pytest
 from helpers import REPLY, converse, loud, only, quiet, speech_of, text_of
 
 from omni_pipeline import Decision, Frame, Interrupted, OmniError, Settings, Speech, open_engine
-from omni_pipeline.backends.builtin.llama import LlamaDecoder
-from omni_pipeline.minicpm import stages
+from omni_pipeline.backends.builtin import llama
+from omni_pipeline.llm.decoder import input_rows
+from omni_pipeline.minicpm.input_stages import ApmModule, ApmStage, VpmStage
+from omni_pipeline.minicpm.llm_stages import DuplexStage
+from omni_pipeline.minicpm.speech_stages import FlowModule, FlowStage, TtsStage, VocoderStage
 
-STAGES = [stages.VpmStage, stages.ApmStage, stages.LlmStage, stages.TtsStage, stages.FlowStage, stages.VocoderStage]
+STAGES = [VpmStage, ApmStage, DuplexStage, TtsStage, FlowStage, VocoderStage]
 PICTURE = np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8)
 TWO_TURNS = (Frame(loud(1), (PICTURE,)), loud(4), quiet(10))
 
@@ -89,8 +92,8 @@ def test_an_open_turn_is_flushed_or_finished_when_input_ends(engine):
 
 
 def test_an_interruption_discards_the_turn_and_the_next_is_whole(engine, monkeypatch):
-    gate, process = threading.Event(), stages.VocoderStage.process
-    monkeypatch.setattr(stages.VocoderStage, "process", lambda *args: (gate.wait(30), process(*args))[1])
+    gate, process = threading.Event(), VocoderStage.process
+    monkeypatch.setattr(VocoderStage, "process", lambda *args: (gate.wait(30), process(*args))[1])
     with engine.start() as conversation:
         events = conversation.events()
         conversation.push(Frame(quiet(5)))
@@ -129,9 +132,8 @@ def test_a_failing_stage_ends_one_conversation_only(engine, reference, monkeypat
 
 
 def test_nan_in_the_cache_is_named_and_does_not_outlive_the_conversation(engine, reference, monkeypatch):
-    feed = LlamaDecoder.feed
     with monkeypatch.context() as patch, pytest.raises(OmniError, match="llm stage failed at frame 4: NaN"):
-        patch.setattr(LlamaDecoder, "feed", lambda self, rows, **options: feed(self, rows * np.nan, **options))
+        patch.setattr(llama, "input_rows", lambda *args: input_rows(*args) * np.nan)
         converse(engine, quiet(8))
     assert np.array_equal(speech_of(converse(engine, *TWO_TURNS)), speech_of(reference))
 
@@ -157,7 +159,7 @@ def test_each_stages_pool_has_its_mask_and_its_thread_count(tiny, monkeypatch):
     allowed, counts = os.sched_getaffinity(0), {}
     if len(allowed) < 2:
         pytest.skip("needs two CPUs")
-    for kind in (stages.ApmStage, stages.FlowStage):
+    for kind in (ApmModule, FlowModule):
         monkeypatch.setattr(kind, "warm_up", lambda self: counts.update({type(self): torch.get_num_threads()}))
     chosen = {"stages.vocoder.cpus": str(max(allowed)), "stages.vocoder.threads": 3}
     before = tasks()
@@ -166,4 +168,4 @@ def test_each_stages_pool_has_its_mask_and_its_thread_count(tiny, monkeypatch):
         masks = [os.sched_getaffinity(task) for task in tasks() - before]
     assert masks.count({max(allowed)}) == 1 + 2 * 2  # the stage's thread, and two more for each of its two graphs
     assert all(mask in (allowed, {max(allowed)}) for mask in masks)
-    assert counts == {stages.ApmStage: 1, stages.FlowStage: 2}
+    assert counts == {ApmModule: 1, FlowModule: 2}

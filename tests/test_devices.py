@@ -15,10 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_pipeline import OmniError, Settings, open_engine
-from omni_pipeline.backends import open_backend
 from omni_pipeline.backends.builtin import layers
 from omni_pipeline.backends.placing import place
-from omni_pipeline.conformance.probes import MODULES
+from omni_pipeline.conformance.probes import PROBES
 from omni_pipeline.conformance.trials import trial
 from omni_pipeline.devices import peaks
 from omni_pipeline.devices.ascend import process
@@ -26,8 +25,8 @@ from omni_pipeline.devices.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.devices.cards import Card, find_card
 from omni_pipeline.devices.choice import resolve_device
 from omni_pipeline.devices.ggml import check_loadable, check_splits
-from omni_pipeline.minicpm import stages
-from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.speech_stages import FlowModule
+from omni_pipeline.recipes import find_model
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.gguf_file import GgufFile, TensorInfo
 
@@ -153,9 +152,7 @@ def test_a_graph_that_keeps_leaving_the_device_is_refused(tiny, form):
 
 def test_a_native_fallback_warning_during_warm_up_stops_start_up(npu, tiny, monkeypatch, capfd):
     resolve_device("npu")
-    monkeypatch.setattr(
-        stages.FlowStage, "warm_up", lambda _: os.write(2, b"other words\n" + FALLBACK + b"no line end")
-    )
+    monkeypatch.setattr(FlowModule, "warm_up", lambda _: os.write(2, b"other words\n" + FALLBACK + b"no line end"))
     with pytest.raises(OmniError, match="torch_npu runs aten::mish on the CPU"):
         open_engine(Settings(model=tiny, device="cpu"))
     assert capfd.readouterr().err == "other words\nno line end"
@@ -198,14 +195,13 @@ def test_a_torch_module_stays_on_its_device_and_avoids_the_faulty_operations(tin
 
     monkeypatch.setattr(layers, "bind", lambda _: torch.device("meta"))
     monkeypatch.setattr(layers.functional, "scaled_dot_product_attention", strict_attention)
-    (kind, drive), bundle, settings = MODULES[module], Bundle(tiny), Settings()
-    stage, inputs = kind(open_backend(settings), bundle, settings), trial(module, bundle, 0)
+    model = find_model(Settings(model=tiny))
+    inputs = trial(module, model.bundle, 0)
     with Device() as device:
-        stage.open(Placement("npu:0"))
-        stage.reset()
-        drive(stage, inputs)
+        loaded = model.loader(module)(Placement("npu:0"))
+        PROBES[module](loaded, inputs)
         if module == "apm":
-            drive(stage, {"reference_pcm": inputs["pcm"].ravel()})
+            PROBES[module](loaded, {"reference_pcm": inputs["pcm"].ravel()})
     assert device.calls > 20
 
 

@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
+from helpers import results_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_pipeline import Decision, Interrupted, OmniError, Settings
 from omni_pipeline.inputs import Opening, Step
+from omni_pipeline.llm.decoder import NOT_ASKED, Output
 from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.minicpm.dialogue import Dialogue, Words
+from omni_pipeline.runtime.batch import alone
 
 SPEAK, LISTEN, CHUNK, TURN = "<|speak|>", "<|listen|>", "<|chunk_eos|>", "<|turn_eos|>"
 
@@ -28,7 +31,9 @@ class Names:
 
 
 class ListModel:
-    """A row is a token's number. The hidden state is the last token fed and its position."""
+    """A decoder and a tokenizer. An embedding is a token's number, and a hidden state the last token and its place."""
+
+    seats, nan_cause = 1, ""
 
     def __init__(self, ids, capacity):
         self.ids, self.capacity = ids, capacity
@@ -37,26 +42,22 @@ class ListModel:
     def tokenize(self, text):
         return [self.ids[text]] if text else []
 
-    def embed(self, tokens):
-        return np.array(tokens, np.float32).reshape(-1, 1)
-
-    def feed(self, rows, *, logits=True, hidden=False):
-        self.cache += [self.ids.names[int(row)] for (row,) in rows]
-        self.feeds.append((len(rows), logits, hidden))
+    def step(self, feeds):
+        ((_, positions, logits, hidden),) = feeds
+        self.cache += [self.ids.names[int(np.ravel(each)[0])] for each in positions]
+        self.feeds.append((len(positions), logits, hidden))
         assert len(self.cache) <= self.capacity
+        state = np.array([self.ids[self.cache[-1]], len(self.cache) - 1], np.float32)
+        return [Output(np.zeros(int(logits), np.float32), state if hidden else NOT_ASKED)]
 
-    def logits(self):
-        assert self.feeds[-1][1]
+    def length(self, seat):
+        return len(self.cache)
 
-    def hidden(self):
-        assert self.feeds[-1][2]
-        return np.array([self.ids[self.cache[-1]], len(self.cache) - 1], np.float32)
-
-    def forget(self, first, count):
+    def forget(self, seat, first, count):
         assert first + count <= len(self.cache)
         del self.cache[first : first + count]
 
-    def reset(self):
+    def clear(self, seat):
         self.cache = []
 
 
@@ -65,23 +66,24 @@ class Talk:
         self.ids, self.script = Names(), []
         self.model = ListModel(self.ids, capacity)
         self.settings = Settings().changed({"force_listen_count": 0} | settings)
-        opening = Opening(self.settings, duplex=True, reference=voice and self.rows(voice))
-        self.dialogue = Dialogue(PrefixCache(self.model), self.ids, self, opening)
+        self.dialogue = Dialogue(PrefixCache(self.model, 0), self.model, self.ids, self)
+        alone(self.dialogue.open(Opening(self.settings, duplex=True), voice and self.rows(voice)))
 
     def __call__(self, logits):
+        assert len(logits)
         return self.ids[self.script.pop(0)]
 
     def follow(self, rules):
         """As the sampler, it follows only its script."""
 
     def rows(self, name):
-        return self.model.embed([self.ids[name]])
+        return np.array([[self.ids[name]]], np.float32)
 
     def unit(self, *script, pictures=(), cut=lambda: False, **frame):
         self.script = list(script)
         tiles = [[self.rows(tile) for tile in picture] for picture in pictures]
         step = Step(None, settings=self.settings, cut=cut, **frame)
-        self.results = list(self.dialogue.unit(step, self.rows("sound"), tiles))
+        self.results = results_of(self.dialogue.unit(step, self.rows("sound"), tiles))
         assert not self.script
         (decision,) = (each for each in self.results if isinstance(each, Decision))
         self.words = [each for each in self.results if isinstance(each, Words)]
@@ -159,10 +161,10 @@ def test_a_unit_is_capped_and_handed_over_in_steps():
 
 @pytest.mark.parametrize("by_frame", [True, False])
 def test_forced_listening_closes_an_open_turn(by_frame):
-    talk = Talk()
-    talk.unit(SPEAK, "a", CHUNK)
+    talk, interruptions = Talk(), []
+    talk.unit(SPEAK, "a", CHUNK, cut=lambda: bool(interruptions))
     if not by_frame:
-        talk.dialogue.interrupt()
+        interruptions.append("after the unit")
     assert talk.unit(force_listen=by_frame).state == "listen"
     assert any(isinstance(each, Interrupted) for each in talk.results) == by_frame
     assert talk.unit(SPEAK, "b", CHUNK).turn == 1

@@ -12,8 +12,8 @@ import soundfile
 from helpers import REPLY, loud, quiet, write_wav
 from PIL import Image
 
-from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.bundle import FILES, LLM_FILE
+from omni_pipeline.minicpm.speech_stages import VocoderStage
 from omni_pipeline.recorder.destination import Destination
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -171,8 +171,8 @@ def test_the_input_is_never_overwritten(refused, tiny, question, tmp_path):
 
 
 def test_a_stage_that_fails_leaves_valid_output(refused, tiny, question, tmp_path, monkeypatch):
-    process = stages.VocoderStage.process
-    monkeypatch.setattr(stages.VocoderStage, "process", lambda self, item: process(self, None if item.final else item))
+    process = VocoderStage.process
+    monkeypatch.setattr(VocoderStage, "process", lambda self, item: process(self, None if item.final else item))
     line = refused("duplex", "-m", tiny, "--input", question, *UNPACED, "-o", tmp_path)
     assert "the vocoder stage failed at frame 10" in line
     (samples, _), _, report, _, _ = outputs(tmp_path)

@@ -20,8 +20,8 @@ from omni_pipeline import OmniError
 from omni_pipeline.backends.builtin.flow import TorchFlow
 from omni_pipeline.backends.builtin.hift import Hift
 from omni_pipeline.backends.builtin.llama import LlamaDecoder
+from omni_pipeline.backends.builtin.whisper import Apm
 from omni_pipeline.llm.vocabulary import Vocabulary
-from omni_pipeline.minicpm.hearing import Hearing
 from omni_pipeline.minicpm.sight import Sight
 from omni_pipeline.recorder.destination import Destination
 
@@ -121,27 +121,27 @@ def test_a_stall_or_a_native_abort_is_named_and_keeps_the_speech(cli, words, tmp
 
 
 @pytest.mark.parametrize(
-    ("stage", "kind", "method"),
+    ("stage", "kind", "method", "array"),
     [
-        ("vpm", Sight, "encode"),
-        ("apm", Hearing, "second"),
-        ("llm", LlamaDecoder, "logits"),
-        ("llm", LlamaDecoder, "hidden"),
-        ("tts", LlamaDecoder, "logits"),
-        ("flow", TorchFlow, "run"),
-        ("vocoder", Hift, "run"),
+        ("vpm", Sight, "encode", lambda embeddings: embeddings),
+        ("apm", Apm, "stream", lambda results: results[0]),
+        ("llm", LlamaDecoder, "step", lambda results: results[0].logits),
+        ("llm", LlamaDecoder, "step", lambda results: results[0].hidden),
+        ("tts", LlamaDecoder, "step", lambda results: results[0].logits),
+        ("flow", TorchFlow, "run", lambda results: results[0]),
+        ("vocoder", Hift, "run", lambda results: results[0]),
     ],
 )
 def test_nan_from_any_module_is_named_and_voids_the_run(
-    cli, refused, words, tmp_path, monkeypatch, stage, kind, method
+    cli, refused, words, tmp_path, monkeypatch, stage, kind, method, array
 ):
     healthy = getattr(kind, method)
 
     def spoilt(*arguments):
         result = healthy(*arguments)
-        if threading.current_thread().name == f"omni-{stage}":
-            for values in result if isinstance(result, tuple | list) else [result]:
-                values.flat[values.size // 2] = np.nan
+        values = array(result)
+        if threading.current_thread().name == f"omni-{stage}" and values.size:
+            values.flat[values.size // 2] = np.nan
         return result
 
     monkeypatch.setattr(kind, method, spoilt)

@@ -12,8 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_pipeline import OmniError, Recording
-from omni_pipeline.backends.builtin.llama_text import TextLlama
+from omni_pipeline import OmniError, Recording, Settings
+from omni_pipeline.backends.builtin import BuiltinBackend
+from omni_pipeline.llm.decoder import Feed
 from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.gguf_file import GgufFile
@@ -29,28 +30,30 @@ def model(tiny, tmp_path_factory):
     changed = kinds.copy()
     changed[[Vocabulary(file)[name] for name in NAMES[:2]]] = gguf.TokenType.USER_DEFINED
     path.write_bytes(tiny.read_bytes().replace(kinds.tobytes(), changed.tobytes()))
-    model = TextLlama(GgufFile(path), Placement(), 64, 0, False)
-    assert len(model._tokenize(b"<think>", special=False)) == 1  # llama.cpp's own reading
-    yield model
-    model.close()
+    decoder, tokenizer = BuiltinBackend(Settings(context=64)).llm(GgufFile(path), Placement())
+    assert len(tokenizer._tokenize(b"<think>", special=False)) == 1  # llama.cpp's own reading
+    yield decoder, tokenizer
+    decoder.close()
 
 
 @given(st.lists(st.sampled_from([*NAMES, "<", "think>"]) | st.text(max_size=3)).map("".join))
 def test_text_never_becomes_a_special_token(model, text):
-    tokens = model.tokenize(text)
-    assert b"".join(map(model.piece, tokens)).decode() == text
-    assert not set(map(model.name, tokens)) & set(NAMES)
-    assert set(NAMES) <= set(model.control_names)
+    _, tokenizer = model
+    tokens = tokenizer.tokenize(text)
+    assert b"".join(map(tokenizer.piece, tokens)).decode() == text
+    assert not set(map(tokenizer.name, tokens)) & set(NAMES)
+    assert set(NAMES) <= set(tokenizer.control_names)
 
 
 def test_a_model_that_cannot_shift_still_forgets_its_tail(model, monkeypatch):
     monkeypatch.setattr(llama_cpp, "llama_memory_can_shift", lambda _: False)
     monkeypatch.setattr(llama_cpp, "llama_memory_seq_add", lambda *_: pytest.fail("llama.cpp would abort"))
-    model.feed(model.embed(range(8)))
-    model.forget(6, 2)
+    decoder, _ = model
+    decoder.step([Feed(0, range(8))])
+    decoder.forget(0, 6, 2)
     with pytest.raises(OmniError, match="cannot slide"):
-        model.forget(2, 2)
-    model.reset()
+        decoder.forget(0, 2, 2)
+    decoder.clear(0)
 
 
 def test_onnxruntime_reports_to_nobody(tmp_path):

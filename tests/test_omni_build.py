@@ -104,7 +104,7 @@ def test_python_declares_what_the_header_does():
 def test_a_mix_with_two_copies_of_ggml_is_refused(refusal, tree, quick_shim):
     assert "set stages.llm.backend to omni" in refusal("--set", "stages.flow.backend=omni")
     assert "set stages.tts.backend to omni" in refusal("--set", "stages.llm.backend=omni")
-    open_backend(Settings(omni_root=tree, speech=False).changed({"stages.llm.backend": "omni"}))
+    open_backend(Settings(omni_root=tree, speech=False).changed({"stages.llm.backend": "omni"}), ["apm", "llm"])
 
 
 @pytest.mark.parametrize(

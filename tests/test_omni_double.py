@@ -16,9 +16,13 @@ from omni_pipeline import Frame, OmniError, Settings, open_engine
 from omni_pipeline.backends import open_backend
 from omni_pipeline.backends.omni import build, library, token2wav
 from omni_pipeline.backends.omni.report import report_build
+from omni_pipeline.llm.decoder import Feed
+from omni_pipeline.llm.seat import Seat
 from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.interfaces import AudioChunk, CodeWindow
+from omni_pipeline.recipes.minicpm import Minicpm
+from omni_pipeline.runtime.batch import alone
 from omni_pipeline.runtime.placement import Placement
 
 CPU = Placement()
@@ -58,7 +62,7 @@ def bundle(tiny):
 
 @pytest.fixture
 def backend(settings):
-    return open_backend(settings)
+    return open_backend(settings, Minicpm.sources)
 
 
 @pytest.fixture
@@ -114,23 +118,22 @@ def test_a_device_goes_by_ggmls_name_and_a_missing_one_is_refused(backend, bundl
     backend.vision(bundle, Placement("npu:3")).close()  # the only one that the process sees
     assert double.journal() == ["vision open CANN0 x1", "vision close"]
     with pytest.raises(OmniError, match=r"device cuda:1: .* has no CUDA1, only CANN0, CPU"):
-        backend.llm(bundle, Placement("cuda:1"))
+        backend.llm(bundle.llm, Placement("cuda:1"))
 
 
 def test_a_decoder_on_a_device_is_checked_as_the_builtin_one_is(settings, backend, bundle, monkeypatch):
     npu, arrived = Placement("npu:0"), "CANN0 model buffer size = 99.00 MiB"
     with pytest.raises(OmniError, match="aborts on a quantised cache"):
-        open_backend(settings.changed({"kv_cache": "q8_0"})).llm(bundle, npu)
+        open_backend(settings.changed({"kv_cache": "q8_0"}), Minicpm.sources).llm(bundle.llm, npu)
     with pytest.raises(OmniError, match=r"only 0\.0 of .* reached npu:0"):
-        backend.llm(bundle, npu)
+        backend.llm(bundle.llm, npu)
     monkeypatch.setenv("DOUBLE_LOG", f"{arrived} graph splits = 15")
     with pytest.raises(OmniError, match="15 splits"):
-        backend.llm(bundle, npu)
+        backend.llm(bundle.llm, npu)
     monkeypatch.setenv("DOUBLE_LOG", arrived)
-    llm = backend.llm(bundle, npu)
-    llm.feed(llm.embed([0]) * np.nan)
+    llm, _ = backend.llm(bundle.llm, npu)
     with pytest.raises(OmniError, match=r"NaN.*micro_batch=16"):
-        llm.hidden()
+        alone(Seat(llm, 0).feed([np.full(512, np.nan, np.float32)], hidden=True))
 
 
 def test_pixels_cross_interleaved(backend, bundle):
@@ -154,16 +157,18 @@ def test_a_second_loses_its_context_frames_and_a_clip_leaves_the_stream_alone(ba
 
 
 def test_the_decoder(backend, bundle):
-    llm = backend.llm(bundle, CPU)
+    llm, _ = backend.llm(bundle.llm, CPU)
     assert llm.tokenize("aé") == list("aé".encode())
-    llm.feed(np.repeat(ramp(4, 1), 512, axis=1)[::-1])
-    llm.forget(0, 2)
-    assert llm.hidden()[0] == 512 * (1 + 0)
+    rows = list(np.repeat(ramp(4, 1), 512, axis=1)[::-1])
+    llm.step([Feed(0, rows[:3])])
+    llm.forget(0, 0, 2)
+    (output,) = llm.step([Feed(0, rows[3:], hidden=True)])
+    assert (output.hidden[0], llm.length(0)) == (512 * (1 + 0), 2)
     with pytest.raises(OmniError, match=r"^llama\.cpp-omni: cannot evict"):
-        llm.forget(1, 2)
+        llm.forget(0, 1, 2)
     llm.close()
     with pytest.raises(OmniError, match="closed"):
-        llm.logits()
+        llm.step([Feed(0, [0])])
 
 
 def test_a_short_window_is_filled_with_silence_and_starts_from_our_noise(backend, bundle):
@@ -229,7 +234,7 @@ def test_a_cann_build_without_its_runtime(settings, bundle, tmp_path):
     if ctypes.util.find_library("ascendcl"):
         pytest.skip("this host has CANN")
     with pytest.raises(OmniError, match=r"libascendcl.*source CANN's set_env\.sh"):
-        open_backend(settings).audio(bundle, CPU)
+        open_backend(settings, Minicpm.sources).audio(bundle, CPU)
 
 
 def test_the_report_comes_from_a_process_of_its_own(settings, monkeypatch):

@@ -18,8 +18,10 @@ from omni_pipeline import Frame, Interrupted, Message, OmniError, Settings, Spee
 from omni_pipeline.backends import open_backend
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.omni.report import report_build
+from omni_pipeline.llm.decoder import Feed
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.interfaces import CodeWindow
+from omni_pipeline.recipes.minicpm import Minicpm
 from omni_pipeline.runtime.placement import Placement, allowed_cpus
 
 TREE = os.environ.get("OMNI_ROOT")
@@ -103,7 +105,7 @@ def test_the_conformance_cases_that_it_can_meet(shared, small):
 
 def first_windows(settings, case):
     bundle = Bundle(settings.model)
-    flow = open_backend(settings).flow(bundle, CPU)
+    flow = open_backend(settings, Minicpm.sources).flow(bundle, CPU)
     window = CodeWindow(0, case["tokens_0"].tolist(), case["noise_0"], final=False)
     mels = flow.run([window])
     for restart in (lambda: flow.clear(0), lambda: flow.use(0, bundle["prompt_cache"])):
@@ -123,7 +125,7 @@ def test_the_flows_first_window_is_the_makers_from_our_noise_and_after_a_restart
 def both_vocoders(settings, case):
     bundle, window = Bundle(settings.model), (case["mel_0"], case["noise_0"])
     ours, source = BuiltinBackend(settings).vocoder(bundle, CPU).run(*window, np.empty(0, np.float32))
-    return open_backend(settings).vocoder(bundle, CPU).run(*window, source)[0], ours
+    return open_backend(settings, Minicpm.sources).vocoder(bundle, CPU).run(*window, source)[0], ours
 
 
 def test_its_vocoder_equals_ours_on_the_same_source_signal(settings, shared):
@@ -132,13 +134,13 @@ def test_its_vocoder_equals_ours_on_the_same_source_signal(settings, shared):
 
 
 def overfill(settings):
-    audio = open_backend(settings).audio(Bundle(settings.model), CPU)
+    audio = open_backend(settings, Minicpm.sources).audio(Bundle(settings.model), CPU)
     audio._call("encode", np.zeros((80, 4000), np.float32), np.empty((400, 4096), np.float32))  # its graph throws
 
 
 def feed_past_the_context(settings):
-    llm = open_backend(settings.changed({"context": 256})).llm(Bundle(settings.model), CPU)
-    llm.feed(llm.embed([0] * 257))
+    llm, _ = open_backend(settings.changed({"context": 256}), Minicpm.sources).llm(Bundle(settings.model).llm, CPU)
+    llm.step([Feed(0, [0] * 257)])
 
 
 def test_a_native_failure_becomes_an_error(settings):

@@ -8,8 +8,8 @@ from helpers import REPLY, loud, only, quiet, speech_of, text_of
 
 from omni_pipeline import Decision, Frame, Interrupted, OmniError, Options, Settings, Speech, open_engine
 from omni_pipeline.backends.builtin.llama import LlamaDecoder
-from omni_pipeline.minicpm import stages
 from omni_pipeline.minicpm.hearing import Hearing
+from omni_pipeline.minicpm.input_stages import ApmStage
 
 RAW = ("<|im_start|>system\nBe kind.\n<|audio_start|>", "<|audio_end|><|im_end|>")
 PICTURE = np.random.default_rng(0).integers(0, 256, (300, 900, 3), np.uint8)
@@ -59,7 +59,7 @@ def test_a_raw_prompt_is_markup_and_a_plain_one_is_not(engine, reference):
 
 def test_the_same_prompt_and_reference_are_not_computed_again(engine, monkeypatch):
     run(engine, raw_prompt=RAW, reference=loud(2))
-    monkeypatch.setattr(LlamaDecoder, "feed", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(LlamaDecoder, "step", lambda *_, **__: 1 / 0)
     monkeypatch.setattr(Hearing, "clip", lambda *_: 1 / 0)
     engine.start(options=Options(raw_prompt=RAW, reference=loud(2))).close()
     with pytest.raises(OmniError, match="apm stage failed"):
@@ -95,9 +95,9 @@ def test_a_change_holds_from_the_next_frame(engine):
 
 
 def test_an_interruption_overtakes_the_frames_that_wait(engine, monkeypatch):
-    gate, process = threading.Event(), stages.ApmStage.process
+    gate, process = threading.Event(), ApmStage.process
     with engine.start(options=Options(settings={"force_listen_count": 0})) as conversation:
-        monkeypatch.setattr(stages.ApmStage, "process", lambda *args: (gate.wait(30), process(*args))[1])
+        monkeypatch.setattr(ApmStage, "process", lambda *args: (gate.wait(30), process(*args))[1])
         conversation.push(Frame(quiet(3)))
         conversation.interrupt()
         gate.set()

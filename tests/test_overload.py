@@ -11,8 +11,10 @@ from virtual_time import virtual_time
 from omni_pipeline import Decision, Dropped, Frame, Interrupted, Options, Settings, Speech, open_engine
 from omni_pipeline.commands import duplex
 from omni_pipeline.inputs import Opening
-from omni_pipeline.minicpm import stages
+from omni_pipeline.minicpm.input_stages import ApmStage, VpmStage
+from omni_pipeline.minicpm.llm_stages import DuplexStage
 from omni_pipeline.minicpm.sight import Sight
+from omni_pipeline.minicpm.speech_stages import TtsStage
 
 PICTURE = np.zeros((28, 28, 3), np.uint8)
 HEARD = Frame(loud(1), (PICTURE,))
@@ -32,7 +34,8 @@ def slow(clock, monkeypatch):
         process = stage.process
 
         def delayed(self, item, *rest):
-            clock.sleep(0 if isinstance(item, Opening) else seconds(item) if callable(seconds) else seconds)
+            if not isinstance(getattr(item, "source", item), Opening):
+                clock.sleep(seconds(item) if callable(seconds) else seconds)
             return process(self, item, *rest)
 
         monkeypatch.setattr(stage, "process", delayed)
@@ -67,7 +70,7 @@ def lags_s(events):
 
 def test_a_slow_tts_keeps_its_lag_and_its_speech_whole(talk, slow, clock, tiny, monkeypatch):
     never_stop_talking(monkeypatch, tiny)
-    slow(stages.TtsStage, 1.3)
+    slow(TtsStage, 1.3)
     events = talk(in_real_time(clock, [Frame(quiet(1))] * 60))
     answered, dropped = ([event.frame for event in only(kind, events)] for kind in (Decision, Dropped))
     assert sorted(answered + dropped) == list(range(1, 61))
@@ -78,7 +81,7 @@ def test_a_slow_tts_keeps_its_lag_and_its_speech_whole(talk, slow, clock, tiny, 
 
 
 def test_one_slow_unit_delays_no_decision_and_drops_nothing(talk, slow, clock):
-    slow(stages.TtsStage, lambda words: 8 if words.ends_turn else 0)
+    slow(TtsStage, lambda words: 8 if words.ends_turn else 0)
     events = talk(in_real_time(clock, [Frame(quiet(1))] * 4 + [HEARD] * 10))
     assert max(lags_s(only(Speech, events))) == pytest.approx(8)
     assert (only(Dropped, events), max(lags_s(only(Decision, events))) < 0.001) == ([], True)
@@ -86,7 +89,7 @@ def test_one_slow_unit_delays_no_decision_and_drops_nothing(talk, slow, clock):
 
 @pytest.mark.parametrize("queue", [1, 4])
 def test_pictures_go_first_and_may_be_enough(talk, slow, clock, queue):
-    slow(stages.VpmStage, lambda step: 2.5 * len(step.pictures))
+    slow(VpmStage, lambda step: 2.5 * len(step.pictures))
     events = talk(in_real_time(clock, [HEARD] * 20), **{f"stages.{name}.queue": queue for name in ("vpm", "apm")})
     assert {(event.pictures, event.samples) for event in only(Dropped, events)} == {(1, 0)}
     assert 0 < len(only(Dropped, events)) < len(only(Decision, events)) == 20
@@ -95,19 +98,19 @@ def test_pictures_go_first_and_may_be_enough(talk, slow, clock, queue):
 
 @pytest.mark.parametrize(("interval_ms", "settings"), [(1000, {}), (0, {}), (None, {"max_lag": 0})])
 def test_a_file_loses_nothing_however_slow_the_host(talk, slow, interval_ms, settings):
-    slow(stages.LlmStage, 3)
+    slow(DuplexStage, 3)
     events = talk([HEARD] * 15, interval_ms, **settings)
     assert (only(Dropped, events), np.diff([event.positions for event in events]).tolist()) == ([], [79] * 14)
     assert events[-1].time_ms == pytest.approx(45_000)
 
 
 def test_a_burst_ahead_of_real_time_is_no_overload(talk, slow):
-    slow(stages.LlmStage, 0.9)
+    slow(DuplexStage, 0.9)
     assert [type(event) for event in talk([HEARD] * 20)] == [Decision] * 20
 
 
 def test_typed_text_and_a_forced_listen_outlive_an_overload(talk, slow, clock):
-    slow(stages.ApmStage, 20)
+    slow(ApmStage, 20)
     frames = [Frame(loud(1))] * 6 + [Frame(loud(1), force_listen=True), Frame(loud(1), text="abc")]
     events = talk(in_real_time(clock, frames))
     assert [event.frame for event in only(Dropped, events)] == [6, 7]
@@ -124,7 +127,7 @@ def test_the_microphones_user_is_told_and_the_report_counts_every_drop(cli, tiny
             return in_real_time(clock, [HEARD] * 20)
 
     monkeypatch.setattr(duplex, "Microphone", Device)
-    slow(stages.LlmStage, 1.85)
+    slow(DuplexStage, 1.85)
     code, _, told = cli("duplex", "-m", tiny, "--mic", "-o", tmp_path)
     report = json.loads((tmp_path / "perf_report.json").read_text())
     run, drops = report["omni_pipeline"], report["drops"]

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from omni_pipeline.errors import OmniError, StageError
+from omni_pipeline.runtime.batch import batched
 from omni_pipeline.runtime.pipeline import Pipeline
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.runtime.stage import Event, Interrupted, Lap, Node, Stage
+from omni_pipeline.runtime.stage import Event, Interrupted, Lap, Module, Node, Stage
 from omni_pipeline.runtime.timeline import Timeline
 
 
@@ -27,16 +28,22 @@ class Seen(Event):
     value: object
 
 
-class Step(Stage):
+class Step(Module, Stage):
+    """Its own loader, module and stage."""
+
     def __init__(self, function):
         self.function = function
-        self.interruptions = 0
+        self.stages_made = 0
+
+    def __call__(self, placement):
+        return self
+
+    def new_stage(self, opening, seat):
+        self.stages_made += 1
+        return self
 
     def process(self, *inputs):
         yield from self.function(*inputs)
-
-    def interrupt(self):
-        self.interruptions += 1
 
 
 def forward(item):
@@ -59,7 +66,7 @@ def running(nodes, timeline=None):
     pipeline = Pipeline(nodes)
     pipeline.open()
     try:
-        yield pipeline.start(timeline or Timeline())
+        yield pipeline.start(None, timeline or Timeline())
     finally:
         pipeline.close()
 
@@ -155,13 +162,13 @@ def test_an_error_ends_the_conversation_and_the_next_one_works(broken, fault):
     functions = [maybe_fail(each) if n == broken else each for n, each in enumerate((forward, forward, emit))]
     pipeline = Pipeline(chain(*functions, depth=1))
     pipeline.open()
-    run = pipeline.start(Timeline())
+    run = pipeline.start(None, Timeline())
     feed(run, range(1, 100))
     with pytest.raises(StageError, match=f"the s{broken} stage failed at frame 5: .*boom"):
         list(run.events())
     with pytest.raises(StageError):
         run.push(1, 6)
-    run = pipeline.start(Timeline())
+    run = pipeline.start(None, Timeline())
     feed(run, [1, 2])
     assert [event.value for event in run.events()] == [1, 2]
     pipeline.close()
@@ -193,7 +200,7 @@ def test_an_interruption_discards_speech_keeps_input_and_wakes_the_producer():
         late = list(events)
     assert [getattr(event, "value", "cut") for event in early] == ["old", "cut", "new"]
     assert [(type(event), event.value) for event in late] == [(Out, "new")]
-    assert [node.stage.interruptions for node in nodes] == [1, 1]
+    assert [node.load.stages_made for node in nodes] == [1, 2]
 
 
 @given(st.lists(st.booleans(), max_size=15), st.integers(1, 3))
@@ -242,12 +249,15 @@ def test_a_stage_lives_on_one_thread_that_is_pinned_before_it_loads():
     allowed = os.sched_getaffinity(0)
     calls = []
 
-    class Watcher(Stage):
+    class Watcher(Module, Stage):
         def note(self, *_):
             calls.append((self, threading.get_ident(), frozenset(os.sched_getaffinity(0))))
+            return self
+
+        def __iter__(self):
             return iter(())
 
-        open = warm_up = reset = process = finish = close = note
+        __call__ = warm_up = new_stage = process = finish = close = note
 
     pinned, free = Watcher(), Watcher()
     with running(
@@ -267,14 +277,49 @@ def test_a_stage_lives_on_one_thread_that_is_pinned_before_it_loads():
 def test_a_failed_load_closes_what_was_opened():
     closed = []
 
-    class Loads(Stage):
-        def close(self):
-            closed.append(type(self))
+    class Loads(Module):
+        def __init__(self, placement):
+            pass
 
-    class Fails(Loads):
-        def open(self, placement):
-            raise MemoryError("no room")
+        def close(self):
+            closed.append(self)
+
+    def fail(placement):
+        raise MemoryError("no room")
 
     with pytest.raises(StageError, match="the b stage failed: MemoryError: no room"):
-        Pipeline([Node("a", Loads()), Node("b", Fails(), ("a",)), Node("c", Loads(), ("b",))]).open()
-    assert sorted(closed, key=str) == [Fails, Loads]
+        Pipeline([Node("a", Loads), Node("b", fail, ("a",)), Node("c", Loads, ("b",))]).open()
+    assert len(closed) == 1
+
+
+def test_no_module_is_closed_while_another_computes():
+    entered, gate, log = threading.Event(), threading.Event(), []
+
+    def slow(item):
+        entered.set()
+        assert gate.wait(30)
+        log.append("computed")
+        yield from ()
+
+    nodes = chain(forward, slow)
+    nodes[0].load.close = lambda: log.append("closed")
+    with running(nodes) as run:
+        run.push(1, 1)
+        assert entered.wait(30)
+        threading.Timer(0.05, gate.set).start()  # invites the first module to close early
+    assert log == ["computed", "closed"]
+
+
+def test_a_call_is_answered_and_its_failure_is_raised_in_the_stage():
+    def invert(numbers):
+        return [1 / number for number in numbers]
+
+    def work(item):
+        yield Out(value=(yield from batched(invert, item)))
+
+    with running(chain(work)) as run:
+        feed(run, [2, 0])
+        events = run.events()
+        assert next(events).value == 0.5
+        with pytest.raises(StageError, match="s0 stage failed at frame 2: ZeroDivisionError"):
+            next(events)

@@ -1,15 +1,20 @@
 import gzip
 import json
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from omni_pipeline import OmniError
-from omni_pipeline.llm.sampling import draw
+from omni_pipeline.llm.decoder import Output, generate_on_host
+from omni_pipeline.llm.sampling import draw, draw_by_rules
+from omni_pipeline.llm.seat import Seat
 from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.bundle import END_CODE, Bundle
-from omni_pipeline.minicpm.samplers import TokenSampler, sample_code
+from omni_pipeline.minicpm.samplers import TokenSampler, duplex_code_rules
+from omni_pipeline.runtime.batch import alone
 from omni_pipeline.settings import Sampling
 
 CHUNK, TURN, LISTEN, PAD, BAD, A, B = range(7)
@@ -44,7 +49,7 @@ def shares(function, count=4000):
 def test_draws_follow_the_distribution(options, weights):
     rng, scores = np.random.default_rng(0), np.log(np.array([5, 3, 2], np.float32))
     wanted = {token: weight / sum(weights.values()) for token, weight in weights.items()}
-    assert shares(lambda: draw(scores, rng, **options)) == pytest.approx(wanted, abs=0.03)
+    assert shares(lambda: draw(scores, rng.random(), **options)) == pytest.approx(wanted, abs=0.03)
 
 
 def test_the_chunk_ends_with_its_raw_probability_and_forbidden_tokens_never_come():
@@ -71,15 +76,20 @@ def test_listen_prob_scale_multiplies_the_odds_of_listening():
 
 def test_codes_are_penalised_by_their_count_and_may_end_only_when_allowed():
     def greedy(values, chunk, may_end=False):
-        return sample_code(logits(values, END_CODE + 1), chunk, may_end, Sampling(tts_temperature=0), None)
+        rules = duplex_code_rules(Sampling(tts_temperature=0), may_end)
+        return draw_by_rules(logits(values, END_CODE + 1), rules, chunk, 0.5)
 
     assert [greedy({1: 10, 2: 9.3}, chunk) for chunk in ([1], [1, 1], [1, 1] + [3] * 15)] == [1, 2, 1]
     assert [greedy({END_CODE: 9, 1: 0}, [], may_end) for may_end in (False, True)] == [1, END_CODE]
 
 
 def test_nan_is_never_sampled():
-    with pytest.raises(OmniError, match="NaN or infinity in the LLM's logits"):
-        sampler()(logits({A: np.nan}))
+    decoder = SimpleNamespace(capacity=9, nan_cause="", step=lambda _: [Output(logits({A: np.nan}))])
+    decoder.generate = partial(generate_on_host, decoder)
+    seat, rules = Seat(decoder, 0), duplex_code_rules(Sampling(), may_end=True)
+    for computing in (seat.feed([A]), seat.generate([A], rules, [], np.zeros(1))):
+        with pytest.raises(OmniError, match="NaN or infinity in the logits"):
+            alone(computing)
 
 
 def test_the_makers_list_of_forbidden_tokens_wins_over_the_rule(tiny, tmp_path):

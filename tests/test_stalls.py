@@ -33,7 +33,7 @@ def test_a_sleeping_stage_is_given_up_soon_and_a_computing_one_late(cpu_share, t
     assert "the tts stage failed at frame 7: no progress in" in str(pulse.stall)
 
 
-@pytest.mark.parametrize("where", ["process", "reset"])
+@pytest.mark.parametrize("where", ["process", "new_stage"])
 def test_a_stall_is_named_holds_nobody_up_and_ends_when_the_stage_returns(monkeypatch, where):
     stuck, release, tick = threading.Event(), threading.Event(), Pulse.tick
 
@@ -45,32 +45,32 @@ def test_a_stall_is_named_holds_nobody_up_and_ends_when_the_stage_returns(monkey
 
     # Time passes only once the first stage is held up behind the stuck one, which must not count against it.
     def ticks(pulse):
-        if stuck.is_set() and not release.is_set() and (where == "reset" or run.fill()["s0"]):
+        if stuck.is_set() and not release.is_set() and (where == "new_stage" or run.fill()["s0"]):
             tick(pulse, 5)
 
     monkeypatch.setattr(Pulse, "tick", ticks)
     nodes = chain(forward, hang, emit, depth=1)
-    if where == "reset":
-        nodes[1].stage.reset = hang
+    if where == "new_stage":
+        nodes[1].load.new_stage = lambda *_: hang() and nodes[1].load
     pipeline = Pipeline(nodes)
     pipeline.open()
     with pytest.raises(StalledError, match=r"the s1 stage failed.*no progress in 10 s"):
-        run = pipeline.start(Timeline())
+        run = pipeline.start(None, Timeline())
         feed(run, range(1, 9))
         list(run.events())
     with pytest.raises(StalledError):
-        pipeline.start(Timeline())
+        pipeline.start(None, Timeline())
     release.set()
     while pipeline.stall:
         threading.Event().wait(0.01)
-    run = pipeline.start(Timeline())
+    run = pipeline.start(None, Timeline())
     feed(run, [1, 2, 3])
     assert [event.value for event in run.events()] == [1, 2, 3]
 
     release.clear()
     stuck.clear()
     with pytest.raises(StalledError):
-        run = pipeline.start(Timeline())
+        run = pipeline.start(None, Timeline())
         feed(run, [3])
         list(run.events())
     pipeline.close()

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from omni_pipeline import Settings
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.builtin.slots import Slots
-from omni_pipeline.minicpm.bundle import END_CODE, Bundle
+from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.interfaces import AudioChunk, CodeWindow
 from omni_pipeline.minicpm.mel import MelStream, clip_mel, whisper_filters
-from omni_pipeline.minicpm.speaker import Speaker
 from omni_pipeline.minicpm.token2wav import SILENCE_CODE, CodeBuffer, WaveStream, mel_frames
 from omni_pipeline.runtime.placement import Placement
 
@@ -111,34 +110,3 @@ def test_a_cleared_flow_is_a_fresh_flow(tiny):
     flow.clear(0)
     assert np.array_equal(turn(flow), first)
     assert not np.allclose(carried_on, first, atol=0.01)
-
-
-@pytest.fixture
-def tts(tiny):
-    decoder = BACKEND.tts(Bundle(tiny), Placement())
-    yield Speaker(Bundle(tiny), decoder, 20), decoder
-    decoder.close()
-
-
-def test_holding_back_a_code_and_reading_in_steps_leave_the_logits_alone(tts):
-    speaker, decoder = tts
-    condition, seen = speaker.condition([1, 2, 3], noise(3, 512)), []
-
-    def choose(logits, codes):
-        seen.append(logits)
-        return len(codes)
-
-    assert speaker.speak(condition, choose) == list(range(25))
-    speaker.read(condition[:2])
-    assert speaker.speak(condition[2:], lambda logits, codes: END_CODE if codes else choose(logits, codes)) == [0]
-    decoder.reset()
-    decoder.feed(np.vstack([condition, speaker.audio_bos, decoder.embed(range(25)), condition, speaker.audio_bos]))
-    np.testing.assert_allclose(seen[-1], decoder.logits(), atol=0.02)
-
-
-def test_the_tts_context_is_bounded(tts):
-    speaker, decoder = tts
-    condition = speaker.condition([1] * 18, noise(18, 512))
-    for _ in range(100):  # 4400 positions
-        assert len(speaker.speak(condition, lambda logits, _: int(logits[:END_CODE].argmax()))) == 25
-    assert 3000 < speaker.window.positions <= decoder.capacity == 4096

@@ -10,10 +10,11 @@ from helpers import REPLY, ROOT, converse, quiet, text_of, unavailable
 from test_chat import ask, said
 
 from omni_pipeline import ContextError, Message, OmniError, Settings, open_engine
-from omni_pipeline.backends.builtin import quantise
-from omni_pipeline.backends.builtin.llama_text import TextLlama
+from omni_pipeline.backends.builtin import BuiltinBackend, quantise
+from omni_pipeline.backends.builtin.llama import LlamaDecoder
 from omni_pipeline.llm import writer
 from omni_pipeline.llm.prefix import PrefixCache
+from omni_pipeline.runtime.batch import alone
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -64,11 +65,9 @@ def with_template(model, monkeypatch):
 @pytest.fixture
 def fed(monkeypatch):
     """Every batch of tokens that reaches the model."""
-    batches, feed = [], TextLlama.feed
+    batches, step = [], LlamaDecoder.step
     monkeypatch.setattr(
-        TextLlama,
-        "feed",
-        lambda self, rows, **how: (batches.append(rows[:, 0].astype(int).tolist()), feed(self, rows, **how))[1],
+        LlamaDecoder, "step", lambda self, feeds: batches.append(feeds[0].positions) or step(self, feeds)
     )
     return batches
 
@@ -111,20 +110,24 @@ def test_the_output_is_the_same_at_any_chunk_size(engine, model, fed, chunk):
 
 
 def test_nothing_of_an_unfinished_chunk_is_kept(model, monkeypatch):
-    llm = TextLlama(GgufFile(model), Placement(), 512, 0, False)
-    cache, prompt, feed = PrefixCache(llm), llm.markup(STORY), TextLlama.feed
+    llm, tokenizer = BuiltinBackend(Settings(context=512)).llm(GgufFile(model), Placement(), tokens_only=True)
+    cache, prompt, step = PrefixCache(llm, 0), tokenizer.markup(STORY), LlamaDecoder.step
 
-    def load():
+    def load(most_chunks=None):
         with cache.cleared_on_failure():
-            list(cache.load(prompt, 16, logits=True))
-        return llm.logits(), cache.reused
+            chunks = cache.rewind(prompt, 16, logits=True)
+            reused = cache.length
+            outputs = [alone(cache.feed_chunk(chunk, logits=True)) for chunk in chunks[:most_chunks]]
+        return outputs[-1].logits, reused
 
     fresh, _ = load()
     cache.clear()
-    next(cache.load(prompt, 16, logits=True))  # stopped between chunks
+    load(most_chunks=1)
     np.testing.assert_equal(load(), (fresh, 16))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(TextLlama, "feed", lambda self, rows, **how: feed(self, rows[:1], **how) or 1 / 0)
+        patch.setattr(
+            LlamaDecoder, "step", lambda self, feeds: step(self, [feeds[0]._replace(positions=[5])]) and 1 / 0
+        )
         load()
     np.testing.assert_equal(load(), (fresh, 0))
     llm.close()
@@ -176,7 +179,7 @@ def test_a_quantised_model_is_made_once_and_still_answers(model, monkeypatch, na
         assert "Paris" in said(ask(engine, QUESTION, max_tokens=16))
         assert engine.describe()["facts"]["llm size"].endswith(f"GB as {name}")
     monkeypatch.setattr(quantise, "subprocess", None)
-    smaller = quantise.quantised(GgufFile(model), Settings(device="cpu", llm_quant=name))
+    smaller = quantise.quantised(GgufFile(model), name, Placement())
     assert {info.kind for info in smaller.tensors.values()} == {Kind.F32, *kinds}
     with pytest.raises(OmniError, match=r"Q._0 already"):
         engine_with(smaller.path, llm_quant=name)
@@ -185,9 +188,8 @@ def test_a_quantised_model_is_made_once_and_still_answers(model, monkeypatch, na
 def test_minicpm_is_quantised_too_and_an_npu_gets_a_warning(tiny, monkeypatch, caplog):
     with engine_with(tiny, llm_quant="int8", speech=False, vision=False) as engine:
         assert text_of(converse(engine, quiet(7))) == REPLY
-        assert Kind.Q8_0 in {info.kind for info in engine._recipe.nodes[-1].stage.model._file.tensors.values()}
+        assert Kind.Q8_0 in {info.kind for info in engine._pipeline.modules["llm"].decoder._file.tensors.values()}
     assert "NPU" not in caplog.text
-    monkeypatch.setattr(quantise, "place", lambda *_: {"llm": Placement("npu:0")})
     with caplog.at_level(logging.WARNING):
-        quantise.quantised(GgufFile(tiny), Settings(llm_quant="int8"))
+        quantise.quantised(GgufFile(tiny), "int8", Placement("npu:0"))
     assert "saves memory and not time" in caplog.text

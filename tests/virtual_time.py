@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from omni_pipeline.engine import engine
-from omni_pipeline.runtime import channel, run
+from omni_pipeline.runtime import run, worker
 from omni_pipeline.runtime.timeline import Timeline
 
 THREADS = {"MainThread", *(f"omni-{name}" for name in ("input", "vpm", "apm", "llm", "tts", "flow", "vocoder"))}
@@ -49,8 +49,8 @@ class Clock(threading.Condition):
 @contextmanager
 def virtual_time(monkeypatch):
     clock = Clock()
-    for module in (channel, run):
-        monkeypatch.setattr(module, "threading", SimpleNamespace(Condition=lambda: clock))
+    for module in (run, worker):
+        monkeypatch.setattr(module, "threading", SimpleNamespace(Condition=lambda: clock, Thread=threading.Thread))
     monkeypatch.setattr(engine, "Timeline", lambda: Timeline(lambda: clock.now))
     try:
         yield clock

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.interfaces import Backend
@@ -13,28 +15,26 @@ _ON_GGML = ("llm", "tts")  # in the builtin backend
 class _Mixed:
     """Each module from its own stage's backend."""
 
-    def __init__(self, backends: dict[str, Backend]) -> None:
-        self.vision = backends["vpm"].vision
-        self.audio = backends["apm"].audio
-        self.llm = backends["llm"].llm
-        self.tts = backends["tts"].tts
-        self.flow = backends["flow"].flow
-        self.vocoder = backends["vocoder"].vocoder
+    def __init__(self, backend: Callable[[str], Backend]) -> None:
+        self.vision = backend("vpm").vision
+        self.audio = backend("apm").audio
+        self.llm = backend("llm").llm
+        self.tts = backend("tts").tts
+        self.flow = backend("flow").flow
+        self.vocoder = backend("vocoder").vocoder
 
 
 def backend_of(settings: Settings, stage: str) -> BackendName:
     return settings.stage(stage).backend or settings.backend
 
 
-def omni_stages(settings: Settings) -> list[str]:
-    return [stage for stage, runs in _stages(settings).items() if runs and backend_of(settings, stage) == "omni"]
-
-
-def open_backend(settings: Settings) -> Backend:
-    builtin, on_omni, stages = BuiltinBackend(settings), omni_stages(settings), _stages(settings)
+def open_backend(settings: Settings, stages: Collection[str]) -> Backend:
+    """The backend, or the mixture of two, that the settings name for the stages that are to run."""
+    builtin = BuiltinBackend(settings)
+    on_omni = [stage for stage in stages if backend_of(settings, stage) == "omni"]
     if not on_omni:
         return builtin
-    if clashes := [stage for stage in _ON_GGML if stages[stage] and stage not in on_omni]:
+    if clashes := [stage for stage in _ON_GGML if stage in stages and stage not in on_omni]:
         raise OmniError(
             f"the {on_omni[0]} stage is on omni and the {clashes[0]} stage on builtin, but their two copies of ggml "
             f"cannot share a process: set stages.{clashes[0]}.backend to omni"
@@ -42,11 +42,4 @@ def open_backend(settings: Settings) -> Backend:
     from omni_pipeline.backends.omni import OmniBackend
 
     omni = OmniBackend(settings)
-    return _Mixed({stage: omni if backend_of(settings, stage) == "omni" else builtin for stage in stages})
-
-
-def _stages(settings: Settings) -> dict[str, bool]:
-    """Each stage, and whether it runs."""
-    return {"vpm": settings.vision, "apm": True, "llm": True} | dict.fromkeys(
-        ("tts", "flow", "vocoder"), settings.speech
-    )
+    return _Mixed(lambda stage: omni if stage in on_omni else builtin)

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from omni_pipeline.backends import backend_of
 from omni_pipeline.devices.choice import resolve_device
-from omni_pipeline.devices.ggml import check_loadable
 from omni_pipeline.devices.placing import arrange, device_asked
-from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import SYSFS, Placement
 from omni_pipeline.settings import Settings
 
@@ -19,15 +17,12 @@ def place(settings: Settings, stages: Iterable[str], sysfs: Path = SYSFS) -> dic
     """This also sets the process up for the devices, so it comes before any stage opens."""
     resolve = cache(resolve_device)
     devices = {name: resolve(device_asked(settings, name), built_for(settings, name)) for name in stages}
-    if settings.model and "llm" in devices and not settings.llm_quant:  # now, not after the encoders have loaded
-        options = settings.gpu_layers, settings.flash_attention, settings.kv_cache
-        check_loadable(Bundle(settings.model).llm, devices["llm"], *options)
     return arrange(settings, devices, sysfs)
 
 
 def built_for(settings: Settings, stage: str) -> str | None:
     """The kind of device that the stage's llama.cpp-omni build has. None for a stage on the builtin backend."""
-    if not settings.model or backend_of(settings, stage) != "omni":
+    if backend_of(settings, stage) != "omni":
         return None
     from omni_pipeline.backends.omni.build import find_build
 

@@ -24,13 +24,14 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame
 from omni_pipeline.media.microphone import Microphone
 from omni_pipeline.media.recording import NumberedFrames, Recording
-from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.perf.summary import summary_lines
-from omni_pipeline.recipes.lite import ignored_settings
+from omni_pipeline.recipes import find_model
+from omni_pipeline.recipes.lite import Lite, ignored_settings
+from omni_pipeline.recipes.model import Model
+from omni_pipeline.recipes.text import TextModel
 from omni_pipeline.recorder.destination import REPORT, Destination
 from omni_pipeline.recorder.recorder import Recorder
 from omni_pipeline.runtime.timeline import Span
-from omni_pipeline.settings import Settings
 from omni_pipeline.text import one_line
 
 Source = Recording | NumberedFrames | Microphone
@@ -53,15 +54,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
-    source = _open_source(args, pictures=settings.vision and settings.model is not None)
-    if settings.model:
-        # Every file is checked, though the VPM is not loaded for an input without pictures.
-        Bundle(settings.model, settings.voice).check(
-            vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps
-        )
+    model = find_model(settings)
+    if isinstance(model, TextModel):
+        raise model.not_minicpm()
+    source = _open_source(args, pictures="vpm" in model.stages)
+    model.check()  # every file, though the VPM is not loaded for an input without pictures
     inputs = [path for path in (args.input, args.image, settings.ref_audio) if path]
     destination = Destination(args.output, args.out_json or args.output / REPORT, inputs)
-    for text in _notices(settings, source):
+    for text in _notices(model, source):
         notice(text)
     with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
         print_engine(engine.describe())
@@ -92,14 +92,14 @@ def _open_source(args: argparse.Namespace, pictures: bool) -> Source:
     return NumberedFrames(prefix, int(count), pictures=pictures)
 
 
-def _notices(settings: Settings, source: Source) -> Iterator[str]:
+def _notices(model: Model, source: Source) -> Iterator[str]:
     yield from source.notices
-    if settings.model is None:
+    if isinstance(model, Lite):
         if source.has_pictures:
             yield "the lite engine is blind, so the input's pictures are not used; -m runs MiniCPM-o"
-        if ignored := ignored_settings(settings):
+        if ignored := ignored_settings(model.settings):
             yield f"the lite engine has no use for {', '.join(ignored)}; -m runs MiniCPM-o"
-    elif source.has_pictures and not settings.vision:
+    elif source.has_pictures and "vpm" not in model.stages:
         yield "vision is off, so the input's pictures are not used"
 
 

@@ -1,4 +1,4 @@
-"""`probe`: one module on the arrays of a conformance case, through the stage that a conversation uses."""
+"""`probe`: one module on the arrays of a conformance case, loaded as a conversation loads it."""
 
 from __future__ import annotations
 
@@ -8,31 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
-from omni_pipeline.backends import open_backend
 from omni_pipeline.commands.options import add_settings, read_settings
-from omni_pipeline.conformance.probes import MODULES, Arrays, probe
+from omni_pipeline.conformance.probes import PROBES, Arrays, probe, probed_model
 from omni_pipeline.engine.engine import share_process
 from omni_pipeline.errors import OmniError
-from omni_pipeline.minicpm.bundle import Bundle
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("module", choices=MODULES)
+    parser.add_argument("module", choices=PROBES)
     parser.add_argument("--in", dest="source", type=Path, required=True, metavar="X.npz")
     parser.add_argument("--out", type=Path, required=True, metavar="Y.npz")
     add_settings(parser, conversation=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = read_settings(args)
-    if settings.model is None:
-        raise OmniError("probe needs a model: pass -m")
+    model = probed_model(read_settings(args), [args.module], "probe")
     inputs = _read(args.source)
     if args.out.exists() and args.out.samefile(args.source):
         raise OmniError(f"{args.out} is the input, and would be overwritten")
     share_process()
     try:
-        outputs = probe(args.module, open_backend(settings), Bundle(settings.model), settings, inputs)
+        outputs = probe(model, args.module, inputs)
     except KeyError as error:
         raise OmniError(f"{args.source}: the {args.module} probe needs an array named {error}") from None
     except (ValueError, IndexError, TypeError, RuntimeError) as error:

@@ -21,6 +21,7 @@ from omni_pipeline.devices.choice import is_fitted
 from omni_pipeline.engine.engine import Engine, open_engine
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.recipes import find_model
 from omni_pipeline.server.access import Access, is_loopback
 from omni_pipeline.server.app import create_app
 from omni_pipeline.server.errors import error_body
@@ -100,8 +101,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         notice(f"npu-smi and nvidia-smi list no card on this host, so {', '.join(wishes)} cannot apply")
         environ = {name: value for name, value in environ.items() if name not in wishes}
     settings = load_settings(args.config or environ.get("OMNI_SERVER_CONFIG") or None, args.choices, environ)
-    if settings.model:
-        Bundle(settings.model).llm  # noqa: B018 - opening it checks it, so a wrong -m fails before the port is taken
+    find_model(settings)  # so that a wrong -m fails before the port is taken
     return settings
 
 

@@ -1,127 +1,155 @@
-"""Drives one stage's module with a conformance case's arrays. docs/conformance.md lists them."""
+"""Drives one module with a conformance case's arrays. docs/conformance.md lists them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_pipeline.backends.placing import place
 from omni_pipeline.devices.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.events import Floats
-from omni_pipeline.minicpm import stages
-from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.interfaces import Backend, CodeWindow
-from omni_pipeline.minicpm.token2wav import TAIL_SAMPLES
-from omni_pipeline.settings import Settings
+from omni_pipeline.llm.decoder import Position
+from omni_pipeline.llm.sampling import DrawRules
+from omni_pipeline.llm.seat import Seat
+from omni_pipeline.minicpm.input_stages import ApmModule, VpmModule
+from omni_pipeline.minicpm.interfaces import CodeWindow
+from omni_pipeline.minicpm.llm_stages import LlmModule
+from omni_pipeline.minicpm.speaker import Speaker
+from omni_pipeline.minicpm.speech_stages import FlowModule, TtsModule, VocoderModule
+from omni_pipeline.minicpm.token2wav import TAIL_SAMPLES, WaveStream
+from omni_pipeline.recipes import require_minicpm
+from omni_pipeline.recipes.minicpm import Minicpm
+from omni_pipeline.runtime.batch import Computing, alone
+from omni_pipeline.settings import Sampling, Settings
 
 Arrays = dict[str, NDArray[Any]]
 
 
-def probe(module: str, backend: Backend, bundle: Bundle, settings: Settings, inputs: Arrays) -> Arrays:
-    """Open, warm up and reset the stage as a pipeline does, here on the calling thread."""
-    kind, drive = MODULES[module]
-    if settings.device != "auto" and not settings.stage(module).device:  # the vocoder would stay on the CPU
-        settings = settings.changed({f"stages.{module}.device": settings.device})
-    stage, placement = kind(backend, bundle, settings), place(settings, [module])[module]
+def probed_model(settings: Settings, stages: Sequence[str] | None, purpose: str) -> Minicpm:
+    """The model that a conversation would run, cut down to `stages`, and with the vocoder on the device too."""
+    vocoder = {"stages.vocoder.device": settings.stages.vocoder.device or settings.device}
+    model = require_minicpm(settings.changed(vocoder), purpose)
+    if stages:
+        model.stages = [name for name in model.sources if name in stages]
+    return model
+
+
+def probe(model: Minicpm, stage: str, inputs: Arrays) -> Arrays:
+    """Load and warm up the stage's module as a pipeline does, here on the calling thread, and drive it."""
+    load, placement = model.loader(stage), model.placements[stage]
     placement.pin()
+    with refuse_cpu_fallback():
+        module = load(placement)
     try:
         with refuse_cpu_fallback():
-            stage.open(placement)
-            stage.warm_up()
-        stage.reset()
-        return drive(stage, inputs)
+            module.warm_up()
+        return PROBES[stage](module, inputs)
     finally:
-        stage.close()
+        module.close()
 
 
 def _samples(pcm: NDArray[np.int16]) -> Floats:
     return pcm.astype(np.float32) / np.float32(32768)
 
 
-def _apm(stage: stages.ApmStage, case: Arrays) -> Arrays:
+def _apm(module: ApmModule, case: Arrays) -> Arrays:
+    hearing = module.hearing(seat=0)
     if "reference_pcm" in case:
-        mel, embeddings = stage.hearing.clip(_samples(case["reference_pcm"]))
+        mel, embeddings = hearing.clip(_samples(case["reference_pcm"]))
         return {"mel": mel, "embeddings": embeddings}
-    chunks = [stage.hearing.second(_samples(pcm)) for pcm in case["pcm"]]
-    mels = [np.pad(mel, ((0, 0), (0 if index else 2, 0))) for index, (mel, _) in enumerate(chunks)]
-    return {"mel": np.stack(mels)[case["keep"]], "embeddings": np.stack([each for _, each in chunks])[case["keep"]]}
+    seconds = [alone(hearing.second(_samples(pcm))) for pcm in case["pcm"]]
+    mels = [mel for mel, _ in seconds]
+    mels[0] = np.pad(mels[0], ((0, 0), (2, 0)))  # it lacks the two frames of context that the later ones have
+    return {"mel": np.stack(mels)[case["keep"]], "embeddings": np.stack([each for _, each in seconds])[case["keep"]]}
 
 
-def _vpm(stage: stages.VpmStage, case: Arrays) -> Arrays:
-    sight = stage.sight
+def _vpm(module: VpmModule, case: Arrays) -> Arrays:
+    sight = module.sight
     tiles = sight.tiles(case["image"], int(case["max_slices"]))
     grids = np.array([(tile.height, tile.width) for tile in tiles], np.int32) // sight.patch
     return {"embeddings": np.stack([sight.encode(tile) for tile in tiles]), "grids": grids}
 
 
-def _llm(stage: stages.LlmStage, case: Arrays) -> Arrays:
-    model, tokens = stage.model, case["tokens"]
-    rows = model.embed(np.maximum(tokens, 0).tolist())
-    rows[tokens < 0] = case["embeddings"][: np.count_nonzero(tokens < 0)]
-    hidden, logits = [], []
-    for step, part in enumerate(np.split(rows, np.cumsum(case["steps"]))[:-1]):
-        for _, first, count in (drop for drop in case["drops"].tolist() if drop[0] == step):
-            model.forget(first, count)
-        model.feed(part, hidden=True)
-        hidden.append(model.hidden())
-        logits.append(model.logits())
-    every = np.stack(logits)
+def _llm(module: LlmModule, case: Arrays) -> Arrays:
+    seat = module.caches[0]
+    seat.clear()
+    positions: list[Position] = case["tokens"].tolist()
+    for index, place in enumerate(np.flatnonzero(case["tokens"] < 0)):
+        positions[place] = case["embeddings"][index]
+    outputs = []
+    for step, count in enumerate(case["steps"].tolist()):
+        for before_step, first, dropped in case["drops"].tolist():
+            if before_step == step:
+                seat.forget(first, dropped)
+        outputs.append(alone(seat.feed(positions[:count], hidden=True)))
+        del positions[:count]
+    logits = np.stack([output.logits for output in outputs])
     return {
-        "hidden": np.stack(hidden),
-        "logits": every[:, case["logit_ids"]],
-        "argmax": every.argmax(1).astype(np.int32),
+        "hidden": np.stack([output.hidden for output in outputs]),
+        "logits": logits[:, case["logit_ids"]],
+        "argmax": logits.argmax(1).astype(np.int32),
     }
 
 
-def _tts(stage: stages.TtsStage, case: Arrays) -> Arrays:
-    speaker, ends = stage.speaker, np.cumsum(case["lengths"])
-    conditions: list[Floats] = []
-    logits: list[Floats] = []
+class _ReplayingSeat(Seat):
+    """Gives the case's codes in place of drawing any, and keeps the logits that they would have been drawn from."""
 
-    def replay(codes: NDArray[np.int32], scores: Floats, drawn: list[int]) -> int:
-        logits.append(scores)
-        return int(codes[len(drawn)])
+    def __init__(self, module: TtsModule, codes: Sequence[int]) -> None:
+        super().__init__(module.decoder, 0)
+        self.logits: list[Floats] = []
+        self._codes = list(codes)
 
-    for tokens, hidden, codes in zip(
-        np.split(case["tokens"], ends), np.split(case["hidden"], ends), case["codes"], strict=False
-    ):
-        condition = speaker.condition(tokens.tolist(), list(hidden))
-        conditions += [condition, speaker.audio_bos]
-        speaker.speak(condition, partial(replay, codes))
-        speaker.window.feed(condition[:0])  # a conversation never needs the logits after a chunk's last code
-        logits.append(stage.decoder.logits())
-    return {"condition": np.concatenate(conditions), "logits": np.stack(logits).reshape(len(ends), -1, len(logits[0]))}
+    def generate(
+        self, positions: Sequence[Position], rules: DrawRules, recent: Sequence[int], uniforms: NDArray[np.float64]
+    ) -> Computing[list[int]]:
+        output = yield from self.feed(positions)
+        self.logits.append(output.logits)
+        return [self._codes.pop(0)]
 
 
-def _windows(case: Arrays, name: str) -> Iterator[tuple[int, NDArray[Any], Floats, bool]]:
-    """Each window's number, its input, its noise, and whether it is the last."""
+def _tts(module: TtsModule, case: Arrays) -> Arrays:
+    seat = _ReplayingSeat(module, case["codes"].ravel().tolist())
+    seat.clear()
+    speaker = Speaker(seat, module.conditioner, np.random.default_rng(0))
+    ends = np.cumsum(case["lengths"])
+    rows: list[Floats] = []
+    for tokens, hidden in zip(np.split(case["tokens"], ends[:-1]), np.split(case["hidden"], ends[:-1]), strict=True):
+        condition = module.conditioner(tokens.tolist(), list(hidden))
+        rows += [*condition, module.conditioner.audio_bos]
+        alone(speaker.speak(condition, last=False, sampling=Sampling()))
+        # A conversation never needs the logits after a chunk's last code.
+        seat.logits.append(alone(speaker.window.feed([])).logits)
+    return {"condition": np.stack(rows), "logits": np.stack(seat.logits).reshape(len(ends), -1, len(seat.logits[0]))}
+
+
+def _windows(case: Arrays, name: str) -> Iterator[tuple[NDArray[Any], Floats, bool]]:
+    """Each window's input, its noise, and whether it is the last."""
     count = max(sum(key.startswith(f"{name}_") for key in case), 1)
     for index in range(count):
-        yield index, case[f"{name}_{index}"], case[f"noise_{index}"].astype(np.float32), index == count - 1
+        yield case[f"{name}_{index}"], case[f"noise_{index}"].astype(np.float32), index == count - 1
 
 
-def _flow(stage: stages.FlowStage, case: Arrays) -> Arrays:
-    windows = [CodeWindow(0, codes.tolist(), noise, final) for _, codes, noise, final in _windows(case, "tokens")]
-    return {f"mel_{n}": stage.flow.run([window])[0] for n, window in enumerate(windows)}
+def _flow(module: FlowModule, case: Arrays) -> Arrays:
+    module.flow.clear(0)
+    windows = [CodeWindow(0, codes.tolist(), noise, final) for codes, noise, final in _windows(case, "tokens")]
+    return {f"mel_{index}": module.flow.run([window])[0] for index, window in enumerate(windows)}
 
 
-def _vocoder(stage: stages.VocoderStage, case: Arrays) -> Arrays:
-    windows = _windows(case, "mel")
-    waves = [stage.stream.push(mel.astype(np.float32), noise, final) for _, mel, noise, final in windows]
+def _vocoder(module: VocoderModule, case: Arrays) -> Arrays:
+    stream = WaveStream(module.vocoder)
+    waves = [stream.push(mel.astype(np.float32), noise, final) for mel, noise, final in _windows(case, "mel")]
     if len(waves) > 1:
         waves[0] = np.pad(waves[0], (TAIL_SAMPLES, 0))  # the makers' leading zeros
     return {f"wave_{index}": wave for index, wave in enumerate(waves)}
 
 
-MODULES: dict[str, tuple[type[stages.ModelStage], Callable[[Any, Arrays], Arrays]]] = {
-    "apm": (stages.ApmStage, _apm),
-    "vpm": (stages.VpmStage, _vpm),
-    "llm": (stages.LlmStage, _llm),
-    "tts": (stages.TtsStage, _tts),
-    "flow": (stages.FlowStage, _flow),
-    "vocoder": (stages.VocoderStage, _vocoder),
+PROBES: dict[str, Callable[[Any, Arrays], Arrays]] = {
+    "apm": _apm,
+    "vpm": _vpm,
+    "llm": _llm,
+    "tts": _tts,
+    "flow": _flow,
+    "vocoder": _vocoder,
 }

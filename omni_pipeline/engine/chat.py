@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from omni_pipeline.engine.session import Session
-from omni_pipeline.errors import ContextError, OmniError, StageError
+from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame, Message
 from omni_pipeline.inputs import Clip, Part, Request, Still
 from omni_pipeline.media.framing import check_frame, check_picture, check_sound
-from omni_pipeline.runtime.stage import Event
 
 _ROLES = ("system", "user", "assistant")
 _SHORTEST_CLIP = INPUT_RATE // 10  # one embedding's worth
@@ -45,7 +44,7 @@ class Chat(Session):
         self._start_clock()
         request = Request(
             messages=contents,
-            turn=self._inputs,
+            turn=self._run.inputs,
             settings=self._settings,
             cut=self._count_input(self._run.timeline.now()),
             max_tokens=max_tokens,
@@ -54,15 +53,6 @@ class Chat(Session):
         )
         self._run.push(request, request.turn + 1)
         return request.turn
-
-    def events(self) -> Iterator[Event]:
-        """Every event until the chat is over. Raises `ContextError` if a request did not fit, else `OmniError`."""
-        try:
-            yield from super().events()
-        except StageError as error:
-            if isinstance(error.__cause__, ContextError):
-                raise error.__cause__ from None
-            raise
 
     def end(self) -> None:
         """There are no more requests. The replies are finished, and then `events` ends."""

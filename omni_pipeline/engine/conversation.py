@@ -54,12 +54,8 @@ class Conversation(Session):
             self._send(whole)
         if self._recipe.input_is_clock:
             self._pace_ms = 0  # nobody can interrupt now, so the playback need not be sat through
-        silence = Frame(np.zeros(self._recipe.frame_samples, np.float32))
-        for _ in range(_LONGEST_FINISH_S * INPUT_RATE // len(silence.sound) if finish_reply else 0):
-            self._run.barrier(self._recipe.decider)
-            if not self._recipe.reply_open():
-                break
-            self._send(silence)
+        if finish_reply:
+            self._finish_reply()
         self._run.end()
 
     def play(self, frames: Iterable[Frame], interval_ms: float | None = 1000, finish_reply: bool = True) -> None:
@@ -67,7 +63,7 @@ class Conversation(Session):
 
         A second of input goes in every `interval_ms`. 0 is unpaced; None is for a live source, which paces itself.
         """
-        self._pace_ms = interval_ms and interval_ms * self._recipe.frame_samples / INPUT_RATE
+        self._pace_ms = None if interval_ms is None else interval_ms * self._recipe.frame_samples / INPUT_RATE
 
         def feed() -> None:
             try:
@@ -88,31 +84,40 @@ class Conversation(Session):
         """As for any session. A `force_listen_count` counts from the next frame."""
         super().change(settings)
         if "force_listen_count" in settings:
-            until = self._inputs - self._dropped + self._settings.force_listen_count
+            until = self._run.inputs - self._dropped + self._settings.force_listen_count
             self._settings = self._settings.changed({"force_listen_count": until})
+
+    def _finish_reply(self) -> None:
+        decider = self._recipe.decider
+        silence = Frame(np.zeros(self._recipe.frame_samples, np.float32))
+        for _ in range(_LONGEST_FINISH_S * INPUT_RATE // len(silence.sound)):
+            self._run.barrier(decider)
+            if not self._run.stages[decider].reply_open():
+                return
+            self._send(silence)
 
     def _send_live(self, frame: Frame) -> None:
         self._start_clock()
         pictures = len(frame.pictures)
-        verdict = self._gate.admit(self._inputs + 1, pictures > 0)
+        verdict = self._gate.admit(self._run.inputs + 1, pictures > 0)
         if verdict == "nothing" and not frame.text:  # typed words are never dropped
             if frame.force_listen:
                 self.interrupt()
             self._count_input(self._run.timeline.now())
             self._dropped += 1
-            self._run.tell(Dropped(frame=self._inputs, pictures=pictures, samples=len(frame.sound)))
+            self._run.tell(Dropped(frame=self._run.inputs, pictures=pictures, samples=len(frame.sound)))
             return
         # The gate bounds what is inside, and a wait for room would only move the lag to the source.
         self._send(frame if verdict == "whole" else replace(frame, pictures=()), wait=verdict == "nothing")
         if verdict != "whole" and pictures:
-            self._run.tell(Dropped(frame=self._inputs, pictures=pictures, samples=0))
+            self._run.tell(Dropped(frame=self._run.inputs, pictures=pictures, samples=0))
 
     def _send(self, frame: Frame, wait: bool = True) -> None:
         self._start_clock()
         if self._pace_ms == 0 and self._recipe.input_is_clock:
             self._run.barrier(self._recipe.nodes[-1].name)
         # A paced frame counts from when it was due, so that full queues show as latency.
-        due = self._inputs * self._pace_ms if self._pace_ms else self._run.timeline.now()
+        due = self._run.inputs * self._pace_ms if self._pace_ms else self._run.timeline.now()
         self._run.sleep_until(due)
         step = Step(**vars(frame), settings=self._settings, cut=self._count_input(due))
-        self._run.push(step, self._inputs, wait)
+        self._run.push(step, self._run.inputs, wait)

@@ -11,25 +11,19 @@ from typing import Any, Self
 
 from threadpoolctl import ThreadpoolController
 
-from omni_pipeline.backends import open_backend
 from omni_pipeline.devices.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.engine.chat import Chat
 from omni_pipeline.engine.conversation import Conversation
 from omni_pipeline.engine.options import Options
 from omni_pipeline.errors import OmniError
 from omni_pipeline.inputs import Opening
-from omni_pipeline.media.recording import read_voice
-from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.recipes.lite import lite_recipe, lite_settings
-from omni_pipeline.recipes.minicpm import minicpm_recipe
+from omni_pipeline.recipes import find_model
 from omni_pipeline.recipes.recipe import Recipe
-from omni_pipeline.recipes.text import text_recipe
 from omni_pipeline.runtime.pipeline import Pipeline
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.timeline import Span, Timeline
 from omni_pipeline.settings import Settings
 from omni_pipeline.settings.changes import changed, with_chat_defaults
-from omni_pipeline.voices.store import VoiceStore
 
 _SWITCH_INTERVAL_S = 1e-4
 
@@ -71,10 +65,12 @@ class Engine:
             }
             for node in recipe.nodes
         }
-        reason = recipe.nodes[0].placement.reason
+        facts = dict(recipe.facts)
+        if reason := recipe.nodes[0].placement.reason:
+            facts["placement"] = reason
         return {
             "engine": recipe.name,
-            "facts": dict(recipe.facts) | ({"placement": reason} if reason else {}),
+            "facts": facts,
             "stages": stages,
             "frame_samples": recipe.frame_samples,
             "output_rate": recipe.output_rate,
@@ -82,14 +78,14 @@ class Engine:
         }
 
     def start(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Conversation:
-        """Reset the stages for a duplex conversation. `observer` gets every span, on the stages' threads."""
+        """Begin a duplex conversation. `observer` gets every span, on the workers' threads."""
         if "duplex" not in self.abilities:
             raise OmniError(f"{self.settings.model} is a text-only model, which can chat but not listen or speak")
         opening = self._opening(options or Options(), duplex=True)
         return Conversation(self._run(opening), self._recipe, opening, observer)
 
     def chat(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Chat:
-        """Reset the stages for a turn-based chat."""
+        """Begin a turn-based chat."""
         opening = self._opening(options or Options(), duplex=False)
         return Chat(self._run(opening), self._recipe, opening, observer)
 
@@ -111,27 +107,20 @@ class Engine:
         return self._recipe.prepare(opening)
 
     def _run(self, opening: Opening) -> Run:
-        run = self._pipeline.start(Timeline())
-        run.push(opening, frame=0)
-        run.barrier(self._recipe.nodes[-1].name)
+        run = self._pipeline.start(opening, Timeline())
+        try:
+            run.push(opening, frame=0)
+            run.barrier(self._recipe.nodes[-1].name)
+        except BaseException:  # Ctrl-C included, which would otherwise leave the seat taken for good
+            run.stop()
+            raise
         return run
 
 
 def open_engine(settings: Settings | None = None, progress: Callable[[str], None] = lambda _: None) -> Engine:
     """Load and warm up MiniCPM-o, a text-only GGUF, or `lite` if no model is named. `progress` hears of each step."""
-    settings = settings or Settings()
-    if settings.model is None:
-        settings = lite_settings(settings)
-        return Engine(lite_recipe(settings), settings, progress)
-    bundle = Bundle(settings.model, settings.voice)
-    if bundle.text_only:
-        settings = settings.changed({"vision": False, "speech": False})
-        return Engine(text_recipe(bundle.llm, settings), settings, progress)
-    reference = read_voice(settings.ref_audio) if settings.ref_audio else None
-    voices = VoiceStore(bundle, settings)
-    return Engine(
-        minicpm_recipe(bundle, open_backend(settings), settings, reference, voices.resolve), settings, progress
-    )
+    model = find_model(settings or Settings())
+    return Engine(model.recipe(), model.settings, progress)
 
 
 def share_process() -> None:

@@ -15,7 +15,8 @@ class Gate:
     """Keeps the input that is inside the engine, up to the last of its speech, within `max_lag` seconds."""
 
     def __init__(self, run: Run, frame_s: float, max_lag: float) -> None:
-        self._run, self._frame_ms = run, 1000 * frame_s
+        self._run = run
+        self._frame_ms = 1000 * frame_s
         self._most = math.ceil(max_lag / frame_s)
         self._next_due_ms = 0.0
         self._pictured = -1  # the latest frame that went in with pictures
@@ -27,7 +28,8 @@ class Gate:
         self._next_due_ms = due + self._frame_ms
         run.sleep_until(due, lambda: self._keeps_up(pictures))
         if self._keeps_up(pictures):
-            self._pictured = frame if pictures else self._pictured
+            if pictures:
+                self._pictured = frame
             return "whole"
         return "sound" if len(run.backlog()) < self._most else "nothing"
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Self
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.inputs import Opening
 from omni_pipeline.recipes.recipe import Recipe
 from omni_pipeline.runtime.run import Run
-from omni_pipeline.runtime.stage import Event, Interrupted
+from omni_pipeline.runtime.stage import Event
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.settings.changes import changed
 
 
 class Session:
-    """Every queue is bounded, so give input on one thread and read `events` on another.
+    """A conversation or a chat. Every queue is bounded, so give input on one thread and read `events` on another.
 
     `interrupt` and `close` may come from any thread. `notices` lists what was asked for and is not used.
     """
@@ -25,12 +25,13 @@ class Session:
 
     def __init__(self, run: Run, recipe: Recipe, opening: Opening, observer: Callable[[Span], None] | None) -> None:
         self.notices = list(opening.notices)
-        self._run, self._recipe, self._observer, self._settings = run, recipe, observer, opening.settings
-        self._lock = threading.Lock()  # an input is either wholly before an interruption or wholly after it
-        self._inputs = self._cut_inputs = 0
+        self._run = run
+        self._recipe = recipe
+        self._observer = observer
+        self._settings = opening.settings
 
     def events(self) -> Iterator[Event]:
-        """Every event until the conversation is over. Raises `OmniError` if it ended in a failure."""
+        """Every event until the end. A failure raises `OmniError`: a `ContextError`, if the input did not fit."""
         return self._run.events()
 
     def change(self, settings: Mapping[str, object]) -> None:
@@ -42,9 +43,7 @@ class Session:
 
     def interrupt(self) -> None:
         """Stop answering the input given so far, and discard the speech that has not been read yet."""
-        with self._lock:
-            self._cut_inputs = self._inputs
-            self._run.interrupt(Interrupted(frame=self._inputs))
+        self._run.interrupt()
 
     def queue_fill(self) -> dict[str, int]:
         """For each stage, the items that wait for it or that it is working on."""
@@ -65,18 +64,12 @@ class Session:
             raise OmniError(f"this {self._recipe.name} engine does not support {ability}")
 
     def _start_clock(self) -> None:
-        if not self._inputs:
+        if not self._run.inputs:
             self._run.timeline.start(self._observer)
 
     def _count_input(self, due_ms: float) -> Callable[[], bool]:
         """Return the test of whether this input has been interrupted."""
-        with self._lock:
-            self._inputs = number = self._inputs + 1
+        number = self._run.count_input()
         timeline = self._run.timeline
         timeline.record("input", "wait", number, min(due_ms, timeline.now()))  # a close cuts the wait for it short
-
-        def cut() -> bool:
-            with self._lock:
-                return number <= self._cut_inputs
-
-        return cut
+        return partial(self._run.is_cut, number)

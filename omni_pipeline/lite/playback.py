@@ -13,14 +13,14 @@ OUTPUT_RATE = 24_000
 class Reply:
     """One spoken turn. The input is its clock: a frame of input plays as much speech, if that has been made.
 
-    The stages that make the speech add to it, and the stage that listens plays it or cuts it off.
+    The stages that make the speech add to it, and the stage that listens plays it.
     """
 
     def __init__(self, turn: int, interrupted: Callable[[], bool] = lambda: False) -> None:
         self.turn = turn
         self.heard = ""
         self.played = 0  # samples
-        self._interrupted, self._talked_over = interrupted, False
+        self._interrupted = interrupted
         self._words: deque[tuple[int, str]] = deque()  # not heard yet, each with the sample at which it ends
         self._planned = self._made = 0
         self._whole = False
@@ -28,15 +28,13 @@ class Reply:
 
     @property
     def cut_off(self) -> bool:
-        return self._talked_over or self._interrupted()
-
-    def cut(self) -> None:
-        self._talked_over = True
+        return self._interrupted()
 
     @property
     def over(self) -> bool:
         with self._lock:
-            return self.cut_off or (self._whole and self.played == self._made and not self._words)
+            played_out = self._whole and self.played == self._made and not self._words
+        return played_out or self.cut_off
 
     def plan(self, phrase: str, samples: int) -> None:
         """A phrase's words share its length by their letters, which is right to about a word."""
@@ -54,7 +52,8 @@ class Reply:
         """Return the words that end within the next `samples`."""
         with self._lock:
             self.played = min(self.played + samples, self._made)
-            done, words = self._whole and self.played == self._made, ""
+            done = self._whole and self.played == self._made
+            words = ""
             while self._words and (done or self._words[0][0] <= self.played):
                 words += self._words.popleft()[1]
             self.heard += words

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from omni_pipeline.errors import ContextError
-from omni_pipeline.events import Finished, Text
+from omni_pipeline.events import Finished
 from omni_pipeline.inputs import Request
+from omni_pipeline.llm.decoder import Output, Position
 from omni_pipeline.llm.layout import Entry, Layout
-from omni_pipeline.llm.prefix import Position, PrefixCache
-from omni_pipeline.llm.writer import Spoken, Writer
+from omni_pipeline.llm.prefix import PrefixCache
+from omni_pipeline.llm.writer import Writer
 from omni_pipeline.runtime.stage import Drain, Lap
 
 _LONGEST_TOKEN = 256  # characters. Text that cannot fit even so is refused without being tokenized
@@ -24,29 +25,32 @@ def check_fit(least: int, context: int) -> None:
 
 class History:
     def __init__(self, cache: PrefixCache, layout: Layout) -> None:
-        self._cache, self._layout = cache, layout
+        self.rounds: list[list[Entry]] = []  # each request's messages, and then its reply
+        self._cache = cache
+        self._layout = layout
         self._system: list[Entry] = []
-        self._rounds: list[list[Entry]] = []  # each request's messages and its reply
 
-    def answer(
-        self, request: Request, entries: Sequence[Entry], hidden: bool = False
-    ) -> Iterator[Lap | Text | Spoken | Drain | Finished]:
-        """With `hidden`, each token of the answer also comes as `Spoken`."""
+    def answer(self, request: Request, entries: Sequence[Entry], hidden: bool = False) -> Iterator[object]:
+        """Yield the reply as `Text`, and then `Finished`. With `hidden`, each token also comes as `Spoken`."""
         cache, layout = self._cache, self._layout
         prompt = self._admit(request, list(entries))
-        for _ in cache.load(prompt, request.settings.prompt_chunk, layout.stops, logits=True):
+        chunks = cache.rewind(prompt, request.settings.prompt_chunk, layout.stops, logits=True)
+        cached_tokens = cache.length
+        output = Output()
+        for chunk in chunks:
+            output = yield from cache.feed_chunk(chunk, logits=chunk is chunks[-1])
             yield Lap("prefill")
             if request.cut():
                 break
-        writer = Writer(cache, layout, request, request.max_tokens or cache.capacity - len(prompt))
+        writer = Writer(cache, output, layout, request, limit=request.max_tokens or cache.capacity - len(prompt))
         yield from writer.write(hidden)
-        self._rounds[-1].append(layout.reply(writer.answer, request))
+        self.rounds[-1].append(layout.reply(writer.answer, request))
         yield Drain()
         yield Finished(
             turn=request.turn,
-            reason="interrupted" if request.cut() else "stop" if writer.stopped else "length",
+            reason=writer.reason(),
             prompt_tokens=len(prompt),
-            cached_tokens=cache.reused,
+            cached_tokens=cached_tokens,
             reply_tokens=len(writer.tokens),
             thought_tokens=writer.thought_tokens,
         )
@@ -58,16 +62,20 @@ class History:
         check_fit(characters // _LONGEST_TOKEN, capacity)
         if entries[0].role == "system":
             self._system = [entries.pop(0)]
-        self._rounds.append(entries)
+        self.rounds.append(entries)
         room = request.max_tokens or min(_ROOM_FOR_REPLY, capacity // 4)
-        while True:
-            prompt = self._layout.prompt([entry for each in (self._system, *self._rounds) for entry in each], request)
-            if len(prompt) + room <= capacity or len(self._rounds) == 1:
-                break
-            del self._rounds[0]
+        prompt = self._prompt(request)
+        while len(prompt) + room > capacity and len(self.rounds) > 1:
+            del self.rounds[0]
+            shorter = self._prompt(request)
+            self._cache.slide(prompt, shorter)
+            prompt = shorter
         if len(prompt) + (request.max_tokens or 1) > capacity:
             reply = f"{request.max_tokens} for the reply" if request.max_tokens else "a reply"
             raise ContextError(
                 f"the prompt's {len(prompt)} tokens and {reply} exceed the context of {capacity}; ask less, or raise -c"
             )
         return prompt
+
+    def _prompt(self, request: Request) -> list[Position]:
+        return self._layout.prompt([entry for each in (self._system, *self.rounds) for entry in each], request)

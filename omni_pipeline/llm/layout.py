@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from omni_pipeline.inputs import Opening, Request
-from omni_pipeline.llm.prefix import Piece, Position, positions
+from omni_pipeline.llm.decoder import Position
+from omni_pipeline.llm.tokenizer import Piece, Tokenizer, positions
 from omni_pipeline.llm.vocabulary import Vocabulary
-from omni_pipeline.minicpm.interfaces import LanguageModel
 
 THINK, END_THINK = "<think>", "</think>"
 _MARKUP = re.compile(r"<\|im_start\|>\w*|<\|\w+\|>")
@@ -25,7 +25,10 @@ class Entry:
     video: bool = False
 
     def joined(self, separator: str = "\n") -> list[Piece]:
-        return [piece for item in self.items for piece in (separator, *item)][1:]
+        pieces: list[Piece] = []
+        for item in self.items:
+            pieces += [separator, *item]
+        return pieces[1:]
 
 
 def text_entries(request: Request) -> list[Entry]:
@@ -70,9 +73,12 @@ def plain_instruction(opening: Opening, default: str = "") -> str:
 class ChatMl(Layout):
     """`<|im_start|>`, the role, a newline, the content, `<|im_end|>`, and a newline."""
 
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, instruction: str = "") -> None:
-        self._model, self._ids, self._instruction = model, vocabulary, instruction
-        self._start, self._end = vocabulary["<|im_start|>"], vocabulary["<|im_end|>"]
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, instruction: str = "") -> None:
+        self._tokenizer = tokenizer
+        self._ids = vocabulary
+        self._instruction = instruction
+        self._start = vocabulary["<|im_start|>"]
+        self._end = vocabulary["<|im_end|>"]
         self.stops = frozenset({self._end, vocabulary["<|endoftext|>"]})
         self.piece = vocabulary.piece
 
@@ -81,10 +87,10 @@ class ChatMl(Layout):
         pieces = [] if history[0].role == "system" else self._system(request, separator)
         for entry in history:
             pieces += self._message(entry, separator)
-        return positions(self._model, [*pieces, self._start, "assistant\n", *self._lead(request)])
+        return positions(self._tokenizer, [*pieces, self._start, "assistant\n", *self._lead(request)])
 
     def markup(self, text: str) -> list[int]:
-        return [int(token) for token in positions(self._model, self._ids.parse(text))]
+        return [int(token) for token in positions(self._tokenizer, self._ids.parse(text))]
 
     def _system(self, request: Request, separator: str) -> list[Piece]:
         """The conversation's own system message, for a history that has none."""

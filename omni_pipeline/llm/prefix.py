@@ -1,78 +1,64 @@
-"""An LLM's cache that outlives a conversation, so that a prompt which begins like the last one is not fed again."""
+"""Seats that know which prompt they hold, so that what a new prompt shares with it is not fed again."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from omni_pipeline.errors import ContextError, OmniError
-from omni_pipeline.events import Floats
-from omni_pipeline.minicpm.interfaces import LanguageModel
+from omni_pipeline.llm.decoder import Decoder, Output, Position
+from omni_pipeline.llm.seat import Seat
+from omni_pipeline.runtime.batch import Computing
 
-Piece = str | int | Floats  # plain text, a token, or [n, width] embeddings
-Position = int | Floats  # a token, or one embedding
-
-
-def positions(model: LanguageModel, pieces: Iterable[Piece]) -> list[Position]:
-    """Neighbouring texts are tokenized as one, and nothing in them becomes a special token."""
-    found: list[Position] = []
-    for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-        if is_text:
-            found += model.tokenize("".join(map(str, group)))
-            continue
-        for piece in group:
-            found.extend(piece if isinstance(piece, np.ndarray) else [int(piece)])
-    return found
+Key = int | bytes  # a token, or the digest of an embedding
 
 
-class PrefixCache:
-    """Only whole chunks are reused, as they were fed, so what came before cannot even change the rounding."""
+class PrefixCache(Seat):
+    """It outlives a conversation.
 
-    def __init__(self, model: LanguageModel) -> None:
-        self.model, self.capacity = model, model.capacity
-        self.clear()
+    Only whole chunks are reused, as they were fed, so what came before cannot even change the rounding.
+    """
 
-    def clear(self) -> None:
-        self.model.reset()
-        self._chunks: list[list[int | bytes]] = []  # the cache begins with these
-        self._length = self.reused = 0
+    def __init__(self, decoder: Decoder, number: int) -> None:
+        super().__init__(decoder, number)
+        self._chunks: list[list[Key]] = []  # the cache begins with these
 
-    def load(self, prompt: Sequence[Position], size: int, ends: Container[int] = (), *, logits: bool) -> Iterator[None]:
-        """Make the cache hold `prompt` alone, pausing after each chunk: `size` positions, or up to one of `ends`."""
-        chunks = list(_split(prompt, size, ends))
-        keys = [[_key(position) for position in chunk] for chunk in chunks]
-        pairs = zip(self._chunks, keys[:-1] if logits else keys, strict=False)
-        same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        if not same:
+    def rewind(
+        self, prompt: Sequence[Position], size: int, ends: Container[int] = (), *, logits: bool
+    ) -> list[Sequence[Position]]:
+        """Keep only what `prompt` begins with, and return the rest of it in chunks for `feed_chunk`.
+
+        A chunk has `size` positions, or stops at one of `ends`. For its `logits`, the last is always fed anew.
+        """
+        chunks = _split(prompt, size, ends)
+        reusable = chunks[:-1] if logits else chunks
+        del self._chunks[_shared_length(self._chunks, [_keys(chunk) for chunk in reusable]) :]
+        kept = sum(map(len, self._chunks))
+        if not kept:
             self.clear()
-        del self._chunks[same:]
-        self.reused = sum(map(len, self._chunks))
-        if self._length > self.reused:
+        else:
             try:
-                self.forget(self.reused, self._length - self.reused)
+                self.forget(kept, self.length - kept)
             except OmniError:  # a recurrent model's state cannot be wound back
                 self.clear()
-        for index in range(len(self._chunks), len(chunks)):
-            self.feed(self._embed(chunks[index]), logits=logits and index == len(chunks) - 1)
-            self._chunks.append(keys[index])
-            yield
+        return chunks[len(self._chunks) :]
 
-    def feed(self, rows: Floats, *, logits: bool = True, hidden: bool = False) -> None:
-        self.model.feed(rows, logits=logits, hidden=hidden)
-        self._length += len(rows)
+    def feed_chunk(self, chunk: Sequence[Position], *, logits: bool) -> Computing[Output]:
+        output = yield from self.feed(chunk, logits=logits)
+        self._chunks.append(_keys(chunk))
+        return output
 
-    def forget(self, first: int, count: int) -> None:
-        """Evict positions that lie after the prompt."""
-        self.model.forget(first, count)
-        self._length -= count
+    def slide(self, before: Sequence[Position], after: Sequence[Position]) -> None:
+        """The prompt has lost an old round. Here the later ones are fed again, as if it had never been."""
+
+    def clear(self) -> None:
+        super().clear()
+        self._chunks = []
 
     @contextmanager
     def cleared_on_failure(self) -> Iterator[None]:
-        """A failure may leave half a chunk in the cache, or NaN, which masking would not hide."""
+        """A failure may leave half a chunk in the cache, or NaN."""
         try:
             yield
         except ContextError:
@@ -81,18 +67,59 @@ class PrefixCache:
             self.clear()
             raise
 
-    def _embed(self, chunk: Sequence[Position]) -> Floats:
-        rows = iter(self.model.embed([position for position in chunk if isinstance(position, int)]))
-        return np.stack([next(rows) if isinstance(position, int) else position for position in chunk])
+
+class RollingCache(PrefixCache):
+    """For one live conversation, which cannot wait for anything to be fed twice.
+
+    It reuses every position that it holds, its own replies included, and slides past an old round.
+    """
+
+    def __init__(self, decoder: Decoder, number: int) -> None:
+        super().__init__(decoder, number)
+        self._held: list[Key] = []
+
+    def rewind(
+        self, prompt: Sequence[Position], size: int, ends: Container[int] = (), *, logits: bool
+    ) -> list[Sequence[Position]]:
+        kept = _shared_length(self._held, _keys(prompt[:-1] if logits else prompt))
+        self.forget(kept, self.length - kept)
+        return _split(prompt[kept:], size, ends=())
+
+    def feed_chunk(self, chunk: Sequence[Position], *, logits: bool) -> Computing[Output]:
+        return self.feed(chunk, logits=logits)
+
+    def feed(self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False) -> Computing[Output]:
+        self._held += _keys(positions)
+        return super().feed(positions, logits=logits, hidden=hidden)
+
+    def slide(self, before: Sequence[Position], after: Sequence[Position]) -> None:
+        old = _keys(before)
+        first = _shared_length(old, _keys(after))
+        count = len(before) - len(after)
+        if _shared_length(self._held, old) >= first + count:
+            self.forget(first, count)
+
+    def forget(self, first: int, count: int) -> None:
+        super().forget(first, count)
+        del self._held[first : first + count]
 
 
-def _split(prompt: Sequence[Position], size: int, ends: Container[int]) -> Iterator[Sequence[Position]]:
+def _split(prompt: Sequence[Position], size: int, ends: Container[int]) -> list[Sequence[Position]]:
+    chunks = []
     start = 0
     for end, position in enumerate(prompt, 1):
         if end in (start + size, len(prompt)) or (isinstance(position, int) and position in ends):
-            yield prompt[start:end]
+            chunks.append(prompt[start:end])
             start = end
+    return chunks
 
 
-def _key(position: Position) -> int | bytes:
-    return position if isinstance(position, int) else hashlib.sha256(position.tobytes()).digest()
+def _keys(positions: Sequence[Position]) -> list[Key]:
+    return [each if isinstance(each, int) else hashlib.sha256(each.tobytes()).digest() for each in positions]
+
+
+def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    for index, (mine, theirs) in enumerate(zip(one, other, strict=False)):
+        if mine != theirs:
+            return index
+    return min(len(one), len(other))

@@ -6,19 +6,17 @@ import json
 import re
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import jinja2
 import jinja2.sandbox
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.inputs import Request
+from omni_pipeline.llm.decoder import Position
 from omni_pipeline.llm.layout import END_THINK, THINK, Entry, Layout
-from omni_pipeline.llm.prefix import Position
+from omni_pipeline.llm.tokenizer import TemplateTokenizer
 from omni_pipeline.weights.gguf_file import GgufFile
-
-if TYPE_CHECKING:
-    from omni_pipeline.backends.builtin.llama_text import TextLlama
 
 _KEY = "tokenizer.chat_template"
 _BREAK = "\ufdd0"  # no character of Unicode. It splits a control token's name where a message spells one
@@ -57,33 +55,39 @@ def _refuse(message: str) -> NoReturn:
 
 
 class TemplateLayout(Layout):
-    def __init__(self, model: TextLlama, template: ChatTemplate, instruction: str) -> None:
-        self._model, self._template, self._instruction = model, template, instruction
-        self._controls = re.compile(
-            "|".join(re.escape(name) for name in model.control_names if len(name) > 1) or "(?!)"
-        )
-        self.stops, self.piece = model.stops, model.piece
+    def __init__(self, tokenizer: TemplateTokenizer, template: ChatTemplate, instruction: str) -> None:
+        self.stops = tokenizer.stops
+        self.piece = tokenizer.piece
+        self._tokenizer = tokenizer
+        self._template = template
+        self._instruction = instruction
+        names = [re.escape(name) for name in tokenizer.control_names if len(name) > 1]
+        self._controls = re.compile("|".join(names) or "(?!)")
 
     def prompt(self, history: Sequence[Entry], request: Request) -> list[Position]:
-        model = self._model
+        tokenizer = self._tokenizer
         if self._instruction and history[0].role != "system":
             history = [Entry("system", [[self._instruction]]), *history]
         text = self._template.render(
             messages=[{"role": entry.role, "content": self._plain(entry)} for entry in history],
-            bos_token=model.name(model.bos),
-            eos_token=model.name(model.eos),
+            bos_token=tokenizer.name(tokenizer.bos),
+            eos_token=tokenizer.name(tokenizer.eos),
             enable_thinking=request.thinking,
         )
         if self._template.thinks:
             text = _with_thought(text, request.thinking)
-        tokens = [token for part in text.split(_BREAK) for token in model.markup(part)]
-        return [model.bos, *tokens] if model.wants_bos and tokens[:1] != [model.bos] else [*tokens]
+        tokens: list[Position] = [token for part in text.split(_BREAK) for token in tokenizer.markup(part)]
+        if tokenizer.wants_bos and tokens[:1] != [tokenizer.bos]:
+            tokens.insert(0, tokenizer.bos)
+        return tokens
 
     def markup(self, text: str) -> list[int]:
-        return self._model.markup(text)
+        return self._tokenizer.markup(text)
 
     def _plain(self, entry: Entry) -> str:
-        return self._controls.sub(lambda name: name[0][0] + _BREAK + name[0][1:], "".join(map(str, entry.joined())))
+        """The message's text, with a break after the first character of each control token's name."""
+        text = "".join(map(str, entry.joined()))
+        return self._controls.sub(lambda name: name[0][0] + _BREAK + name[0][1:], text)
 
 
 def _with_thought(prompt: str, thinking: bool) -> str:

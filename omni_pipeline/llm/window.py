@@ -3,56 +3,72 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from omni_pipeline.errors import ContextError
-from omni_pipeline.events import Floats
-from omni_pipeline.llm.prefix import PrefixCache
-from omni_pipeline.minicpm.interfaces import Decoder
+from omni_pipeline.llm.decoder import Output, Position
+from omni_pipeline.llm.sampling import DrawRules
+from omni_pipeline.llm.seat import Seat
+from omni_pipeline.runtime.batch import Computing
 
 # Each eviction rotates every later key, so it frees enough to be rare. The makers go from 4000 to 3500.
 _REFILL = 7 / 8
 
 
+def require_context(capacity: int, needed: int) -> None:
+    if needed > capacity:
+        raise ContextError(f"a context of {capacity} positions is too small: this needs {needed}; raise -c")
+
+
 class Window:
-    """Keeps account of everything fed through it."""
+    """Keeps account of everything fed through it. Whatever the seat holds before the first unit is the prompt."""
 
-    def __init__(self, decoder: Decoder | PrefixCache, prompt: int = 0) -> None:
-        """The decoder's cache is to hold a prompt of this length, and nothing else."""
-        self._decoder = decoder
-        self._prompt = self.positions = prompt  # held rows count as positions
-        self._units: deque[int] = deque()
-        self._held: list[Floats] = []
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._units: deque[int] = deque()  # their lengths
+        self._held: list[Position] = []
 
-    def require(self, count: int) -> None:
-        capacity, needed = self._decoder.capacity, self._prompt + count
-        if needed > capacity:
-            raise ContextError(f"a context of {capacity} positions is too small: this needs {needed}; raise -c")
+    @property
+    def length(self) -> int:
+        """Held positions included."""
+        return self._seat.length + len(self._held)
 
     def begin_unit(self, most: int) -> None:
         """Begin a unit of up to `most` positions. The newest unit is evicted only if nothing else will do."""
-        self.require(most)
-        capacity = self._decoder.capacity
-        if self.positions + most > capacity:
-            target = self._prompt + (capacity - self._prompt) * _REFILL
+        capacity = self._seat.capacity
+        prompt = self.length - sum(self._units)
+        require_context(capacity, prompt + most)
+        excess = self.length + most - capacity
+        if excess > 0:
+            wanted = excess + (capacity - prompt) * (1 - _REFILL)
             evicted = 0
-            while self._units and self.positions - evicted + most > (target if len(self._units) > 1 else capacity):
+            while len(self._units) > 1 and evicted < wanted:
                 evicted += self._units.popleft()
-            self.positions -= evicted
-            if not self._units:
-                evicted -= sum(map(len, self._held))
-                self._held = []
-            self._decoder.forget(self._prompt, evicted)
+            if evicted < excess:
+                evicted += self._units.popleft() - len(self._take_held())
+            self._seat.forget(prompt, evicted)
         self._units.append(0)
 
-    def hold(self, rows: Floats) -> None:
-        """Add rows whose output nobody needs. They ride with the next `feed`, which saves a pass over the weights."""
-        self._held.append(rows)
-        self.positions += len(rows)
-        self._units[-1] += len(rows)
+    def hold(self, positions: Sequence[Position]) -> None:
+        """Add positions whose output is not needed yet. They ride with the next step, which saves a pass."""
+        self._held += positions
+        self._units[-1] += len(positions)
 
-    def feed(self, rows: Floats, *, logits: bool = True, hidden: bool = False) -> None:
-        self.hold(rows)
+    def feed(self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False) -> Computing[Output]:
+        self.hold(positions)
+        return self._seat.feed(self._take_held(), logits=logits, hidden=hidden)
+
+    def generate(self, rules: DrawRules, recent: Sequence[int], uniforms: NDArray[np.float64]) -> Computing[list[int]]:
+        """Draw tokens after what is held. The last of them is held in turn, unless it is the stop token."""
+        tokens = yield from self._seat.generate(self._take_held(), rules, recent, uniforms)
+        self._units[-1] += len(tokens) - 1
+        if tokens[-1] != rules.stop:
+            self.hold(tokens[-1:])
+        return tokens
+
+    def _take_held(self) -> list[Position]:
         held, self._held = self._held, []
-        self._decoder.feed(np.concatenate(held), logits=logits, hidden=hidden)
+        return held

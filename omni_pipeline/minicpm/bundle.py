@@ -36,9 +36,9 @@ class Bundle:
         """`voice` is a prompt cache to use in place of the bundle's own."""
         self.llm_path = _find_llm(model) if model.is_dir() else model
         self.folder = self.llm_path.parent
-        self._paths = {part: self.folder / name for part, name in FILES.items()} | (
-            {"prompt_cache": voice} if voice else {}
-        )
+        self._paths = {part: self.folder / name for part, name in FILES.items()}
+        if voice:
+            self._paths["prompt_cache"] = voice
         self._files: dict[str, GgufFile] = {}
 
     @cached_property
@@ -63,8 +63,6 @@ class Bundle:
 
     def check(self, *, vision: bool, speech: bool, ode_steps: int | None = None) -> None:
         """Refuse a missing, damaged or mismatched file now, not after 16 GB of others have loaded."""
-        if self.text_only:
-            raise self.llm.error("a text-only model, not MiniCPM-o 4.5's LLM; `omni-pipeline serve` chats with it")
         architecture = self.llm.meta.get("general.architecture")
         if architecture != "qwen3":
             raise self.llm.error(f"not MiniCPM-o 4.5's LLM: its architecture is {architecture}, not qwen3")

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from omni_pipeline.events import Decision, Floats
 from omni_pipeline.inputs import Opening, Step
-from omni_pipeline.llm.prefix import PrefixCache, positions
-from omni_pipeline.llm.sampling import finite
+from omni_pipeline.llm.decoder import Output, Position
+from omni_pipeline.llm.prefix import PrefixCache
+from omni_pipeline.llm.tokenizer import Tokenizer, positions
 from omni_pipeline.llm.vocabulary import Vocabulary
-from omni_pipeline.llm.window import Window
+from omni_pipeline.llm.window import Window, require_context
 from omni_pipeline.minicpm.prompts import duplex_prompt
 from omni_pipeline.minicpm.samplers import TokenSampler
+from omni_pipeline.runtime.batch import Computing
 from omni_pipeline.runtime.stage import Interrupted, Lap
 from omni_pipeline.settings import Settings
 
@@ -36,65 +36,70 @@ class Words:
 
 
 class Dialogue:
-    """One conversation. It decides, and leaves all arithmetic to the model and the sampler."""
+    """One conversation. It decides, and leaves all arithmetic to the decoder and the sampler."""
 
-    def __init__(self, cache: PrefixCache, vocabulary: Vocabulary, sampler: TokenSampler, opening: Opening) -> None:
-        """Feed the system prompt, unless the cache begins with it already."""
-        self._model, self._ids, self._sampler = cache.model, vocabulary, sampler
-        self._listen, self._chunk_eos = vocabulary["<|listen|>"], vocabulary["<|chunk_eos|>"]
+    def __init__(self, cache: PrefixCache, tokenizer: Tokenizer, vocabulary: Vocabulary, sampler: TokenSampler) -> None:
+        self.turn_open = False
+        self._cache = cache
+        self._window = Window(cache)
+        self._tokenizer = tokenizer
+        self._ids = vocabulary
+        self._sampler = sampler
+        self._listen = vocabulary["<|listen|>"]
+        self._chunk_eos = vocabulary["<|chunk_eos|>"]
         self._turn_eos = vocabulary["<|turn_eos|>"]
         self._closers = {self._listen, self._chunk_eos, vocabulary["<|chunk_tts_eos|>"]}
-        prompt = positions(cache.model, duplex_prompt(vocabulary, opening))
-        self._window = Window(cache, len(prompt))
-        self._window.require(1 + _SOUND_ROWS + _decoded(opening.settings))
-        list(cache.load(prompt, len(prompt), logits=False))
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
         self._units = 0
         self._turn = -1
-        self._cut_off = False
-        self.turn_open = False
+        self._last_was_cut: Callable[[], bool] = lambda: False
 
-    def interrupt(self) -> None:
-        """The open turn's speech was discarded, so the next unit closes it and listens."""
-        self._cut_off = self.turn_open
+    def open(self, opening: Opening, reference: Floats | None = None) -> Computing[None]:
+        """Feed the system prompt, unless the cache begins with it already."""
+        prompt = positions(self._tokenizer, duplex_prompt(self._ids, opening, reference))
+        require_context(self._cache.capacity, len(prompt) + 1 + _SOUND_ROWS + _decoded(opening.settings))
+        for chunk in self._cache.rewind(prompt, len(prompt), logits=False):
+            yield from self._cache.feed_chunk(chunk, logits=False)
 
-    def unit(
-        self, step: Step, sound: Floats, pictures: Sequence[Sequence[Floats]]
-    ) -> Iterator[Lap | Interrupted | Decision | Words]:
-        """One second. `pictures` holds each picture's overview and slices."""
-        interrupted = self._cut_off or step.cut()
+    def unit(self, step: Step, sound: Floats, pictures: Sequence[Sequence[Floats]]) -> Iterator[object]:
+        """One second: yield its `Decision` and its `Words`. `pictures` holds each picture's overview and slices."""
+        # If the open turn's speech has been discarded, this unit closes the turn and listens.
+        interrupted = step.cut() or (self.turn_open and self._last_was_cut())
         forced = interrupted or step.force_listen or self._units < step.settings.force_listen_count
         if forced and self.turn_open and not interrupted:
             yield Interrupted()
         self._units += 1
-        self._cut_off = False
-        self._prefill(step, sound, pictures, forced)
+        self._last_was_cut = step.cut
+        unit = self._input(step, sound, pictures)
+        if forced and self.turn_open:
+            unit.append(self._turn_eos)
+        self._window.begin_unit(len(unit) + _decoded(step.settings))
+        output = yield from self._window.feed(unit, logits=not forced)
         yield Lap("prefill")
         if forced:
             self.turn_open = False
             self._text.reset()
             self._close(self._listen)
-            yield Decision(state="listen", positions=self._window.positions)
+            yield Decision(state="listen", positions=self._window.length)
         else:
-            yield from self._decode(step)
+            yield from self._decode(step, output)
 
-    def _prefill(self, step: Step, sound: Floats, pictures: Sequence[Sequence[Floats]], forced: bool) -> None:
-        parts = [self._rows("<unit>")]
+    def _input(self, step: Step, sound: Floats, pictures: Sequence[Sequence[Floats]]) -> list[Position]:
+        ids = self._ids
+        unit: list[Position] = [ids["<unit>"]]
         for overview, *slices in pictures:
-            parts += [self._rows("<image>"), overview, self._rows("</image>")]
+            unit += [ids["<image>"], *overview, ids["</image>"]]
             for piece in slices:
-                parts += [self._rows("<slice>"), piece, self._rows("</slice>")]
-        parts.append(sound)
+                unit += [ids["<slice>"], *piece, ids["</slice>"]]
+        unit.extend(sound)
         if step.text:
-            parts.append(self._model.embed(self._model.tokenize(step.text)))
-        if forced and self.turn_open:
-            parts.append(self._rows("<|turn_eos|>"))
-        self._window.begin_unit(sum(map(len, parts)) + _decoded(step.settings))
-        self._window.feed(np.concatenate(parts), logits=not forced)
+            unit += self._tokenizer.tokenize(step.text)
+        return unit
 
-    def _decode(self, step: Step) -> Iterator[Decision | Words]:
-        model, settings, was_open = self._model, step.settings, self.turn_open
+    def _decode(self, step: Step, output: Output) -> Iterator[object]:
+        settings = step.settings
         self._sampler.follow(settings.sampling)
+        was_open = self.turn_open
         turn = self._turn if was_open else self._turn + 1
         tokens: list[int] = []
         hidden: list[Floats] = []
@@ -104,7 +109,7 @@ class Dialogue:
             if step.cut():
                 closer = self._chunk_eos if was_open or index else self._listen
                 break
-            token = self._sampler(model.logits())
+            token = self._sampler(output.logits)
             if token == self._listen and self.turn_open:
                 token = self._ids["<|tts_bos|>"]
             if token in self._closers:
@@ -114,13 +119,13 @@ class Dialogue:
                 yield Words(tuple(tokens), tuple(hidden), turn, settings, ends_unit=False)
                 tokens, hidden = [], []
             self.turn_open = token != self._turn_eos
-            self._window.feed(model.embed([token]), hidden=True)
+            output = yield from self._window.feed([token], hidden=True)
             if index:  # the first token is the decision to speak, whatever it spells
                 tokens.append(token)
-                hidden.append(finite(model.hidden(), "the LLM's hidden state"))
+                hidden.append(output.hidden)
                 spoken += self._ids.piece(token)
         self._close(closer)
-        length = self._window.positions
+        length = self._window.length
         if not (was_open or spoken):
             self.turn_open = False
             yield Decision(state="listen" if closer == self._listen else "idle", positions=length)
@@ -131,10 +136,7 @@ class Dialogue:
         yield Words(tuple(tokens), tuple(hidden), turn, settings, ends_unit=True, ends_turn=not self.turn_open)
 
     def _close(self, token: int) -> None:
-        self._window.hold(self._model.embed([token, self._ids["</unit>"]]))
-
-    def _rows(self, name: str) -> Floats:
-        return self._model.embed([self._ids[name]])
+        self._window.hold([token, self._ids["</unit>"]])
 
 
 def _decoded(settings: Settings) -> int:

@@ -8,6 +8,7 @@ from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.interfaces import AudioChunk, AudioEncoder
 from omni_pipeline.minicpm.mel import CLIP_SAMPLES, FFT, MelStream, clip_mel
+from omni_pipeline.runtime.batch import Computing, batched
 from omni_pipeline.weights.gguf_file import GgufFile
 
 EMBEDDING_SAMPLES = 1600
@@ -17,31 +18,29 @@ _CONTEXT_POSITIONS = 2
 
 
 class Hearing:
-    """Each method returns the features that it made, and their embeddings."""
+    """One conversation's hearing. Each method returns the features that it made, and their embeddings."""
 
-    def __init__(self, file: GgufFile, encoder: AudioEncoder) -> None:
+    def __init__(self, file: GgufFile, encoder: AudioEncoder, seat: int) -> None:
         filters = np.asarray(file.key("filters"), np.float32)
         if filters.size != MEL_BINS * (FFT // 2 + 1):
             raise file.error(f"not the expected model: its mel filters have {filters.size} values")
         self._filters = filters.reshape(MEL_BINS, -1)
         self._capacity = file.shape("encoder.positional_embedding")[0]
         self._encoder = encoder
-        self.reset()
-
-    def reset(self) -> None:
+        self._seat = seat
         self._mel = MelStream(self._filters)
-        self._encoder.clear(0)
         self._cached = 0
-        self._started = False
+        self._lead = 0  # the first second has no earlier sound for context
+        encoder.clear(seat)
 
-    def second(self, samples: Floats) -> tuple[Floats, Floats]:
+    def second(self, samples: Floats) -> Computing[tuple[Floats, Floats]]:
         if self._cached + _CHUNK_POSITIONS + _CONTEXT_POSITIONS >= self._capacity:
-            self._encoder.clear(0)
+            self._encoder.clear(self._seat)
             self._cached = 0
         mel = self._mel.push(samples)
-        (embeddings,) = self._encoder.stream([AudioChunk(0, mel, lead=int(self._started))])
+        embeddings = yield from batched(self._encoder.stream, AudioChunk(self._seat, mel, self._lead))
         self._cached += _CHUNK_POSITIONS
-        self._started = True
+        self._lead = 1
         return mel, embeddings
 
     def clip(self, samples: Floats) -> tuple[Floats, Floats]:

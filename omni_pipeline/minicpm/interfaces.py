@@ -1,6 +1,7 @@
 """What MiniCPM-o needs from a backend. A backend only computes; arrays cross as float32 numpy.
 
-Any module may have a `close`, which its stage calls last.
+A network with a cache has one in each seat, and a seat appears at most once in a call.
+A network that holds native memory has a `close`, which is called last.
 """
 
 from __future__ import annotations
@@ -9,60 +10,17 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from omni_pipeline.events import Floats
+from omni_pipeline.llm.decoder import Decoder
+from omni_pipeline.llm.tokenizer import Tokenizer
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.gguf_file import GgufFile
-
-
-class VisionEncoder(Protocol):
-    def encode(self, pixels: Floats) -> Floats:
-        """Normalised [3, height, width] in whole patches -> [queries, LLM width]."""
 
 
 class AudioChunk(NamedTuple):
     seat: int
     mel: Floats  # [80, frames]
     lead: int  # this many positions after the convolutions, and the last one, are only context
-
-
-class AudioEncoder(Protocol):
-    def stream(self, chunks: Sequence[AudioChunk]) -> list[Floats]:
-        """Each chunk attends to its seat's cache and joins it, and gives [10, LLM width]. No seat comes twice."""
-
-    def clip(self, mel: Floats) -> Floats:
-        """Up to 30 s under the block mask, leaving the seats alone: [80, frames] -> [n, LLM width]."""
-
-    def clear(self, seat: int) -> None:
-        """Empty the seat's cache."""
-
-
-class Decoder(Protocol):
-    """A causal transformer and its cache: the LLM and the TTS both."""
-
-    capacity: int  # positions that the cache can hold
-
-    def embed(self, tokens: Sequence[int]) -> Floats:
-        """The input rows for these tokens."""
-
-    def feed(self, rows: Floats, *, logits: bool = True, hidden: bool = False) -> None:
-        """Append [n, width] to the cache, computing what is asked for at the last position only."""
-
-    def logits(self) -> Floats: ...
-
-    def hidden(self) -> Floats:
-        """The output of the final norm."""
-
-    def forget(self, first: int, count: int) -> None:
-        """Evict a range of positions and move the later ones back."""
-
-    def reset(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class LanguageModel(Decoder, Protocol):
-    def tokenize(self, text: str) -> list[int]:
-        """Plain text: nothing in it becomes a control token."""
 
 
 class CodeWindow(NamedTuple):
@@ -72,12 +30,28 @@ class CodeWindow(NamedTuple):
     final: bool
 
 
-class Flow(Protocol):
-    def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
-        """Each window's mel, [80, T]. No seat comes twice."""
+class VisionEncoder(Protocol):
+    def encode(self, pixels: Floats) -> Floats:
+        """Normalised [3, height, width] in whole patches -> [queries, LLM width]."""
+
+
+class AudioEncoder(Protocol):
+    def stream(self, chunks: Sequence[AudioChunk]) -> list[Floats]:
+        """Each chunk attends to its seat's cache and joins it, and gives [10, LLM width]."""
+
+    def clip(self, mel: Floats) -> Floats:
+        """Up to 30 s under the block mask, in no seat: [80, frames] -> [n, LLM width]."""
 
     def clear(self, seat: int) -> None:
-        """Return the seat to its voice's prompt cache."""
+        """Empty the seat's cache."""
+
+
+class Flow(Protocol):
+    def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
+        """Each window's mel, [80, T]."""
+
+    def clear(self, seat: int) -> None:
+        """Return to the seat's voice."""
 
     def use(self, seat: int, voice: GgufFile) -> None:
         """Give the seat another prompt cache, and clear it. It has the same ODE steps, and any number of frames."""
@@ -92,16 +66,21 @@ class Vocoder(Protocol):
 
 
 class Backend(Protocol):
-    """Each method runs on the thread of the stage that will use its result, and binds that thread's device."""
+    """Each method runs on the thread of the worker that will use its result, and binds that thread's device."""
 
     def vision(self, bundle: Bundle, placement: Placement) -> VisionEncoder: ...
 
     def audio(self, bundle: Bundle, placement: Placement) -> AudioEncoder: ...
 
-    def llm(self, bundle: Bundle, placement: Placement) -> LanguageModel: ...
+    def llm(self, file: GgufFile, placement: Placement) -> tuple[Decoder, Tokenizer]: ...
 
     def tts(self, bundle: Bundle, placement: Placement) -> Decoder: ...
 
     def flow(self, bundle: Bundle, placement: Placement) -> Flow: ...
 
     def vocoder(self, bundle: Bundle, placement: Placement) -> Vocoder: ...
+
+
+def close_network(network: object) -> None:
+    if close := getattr(network, "close", None):
+        close()

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from omni_pipeline.events import Floats
 from omni_pipeline.inputs import Clip, Opening, Request, Still
+from omni_pipeline.llm.decoder import Position
 from omni_pipeline.llm.layout import END_THINK, THINK, ChatMl, Entry
-from omni_pipeline.llm.prefix import Piece, Position
+from omni_pipeline.llm.tokenizer import Piece, Tokenizer
 from omni_pipeline.llm.vocabulary import Vocabulary
-from omni_pipeline.minicpm.interfaces import LanguageModel
 from omni_pipeline.minicpm.sight import Seen
 
 DUPLEX_PROMPT = "Streaming Omni Conversation."
@@ -20,14 +20,14 @@ _AUDIO_START, _AUDIO_END = "<|audio_start|>", "<|audio_end|>"
 _NEVER_SAID = ":#@*()[]&/$"
 
 
-def duplex_prompt(ids: Vocabulary, opening: Opening) -> list[Piece]:
-    """The settings' text is tokenized as text, never as markup."""
+def duplex_prompt(ids: Vocabulary, opening: Opening, reference: Floats | None) -> list[Piece]:
+    """`reference` is the voice's embeddings. The settings' text is tokenized as text, never as markup."""
     if opening.raw_prompt:
-        return _raw_prompt(ids, opening.raw_prompt, opening.reference)
+        return _raw_prompt(ids, opening.raw_prompt, reference)
     instruction, after = opening.settings.system_prompt, opening.settings.assistant_prompt
     pieces: list[Piece] = [ids["<|im_start|>"], "system\n", DUPLEX_PROMPT if instruction is None else instruction]
-    if opening.reference is not None:
-        pieces += ["\n", ids[_AUDIO_START], opening.reference, ids[_AUDIO_END]]
+    if reference is not None:
+        pieces += ["\n", ids[_AUDIO_START], reference, ids[_AUDIO_END]]
     elif after:
         pieces.append("\n")
     return [*pieces, after, ids["<|im_end|>"]]
@@ -42,12 +42,14 @@ def _raw_prompt(ids: Vocabulary, raw: tuple[str, str], reference: Floats | None)
 
 
 class ChatLayout(ChatMl):
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, opening: Opening, unspeakable: list[int]) -> None:
-        super().__init__(model, vocabulary)
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, opening: Opening, unspeakable: list[int]) -> None:
+        super().__init__(tokenizer, vocabulary)
+        self.reference: Floats | None = None  # the voice's embeddings, once the APM has made them
         self._opening = opening
-        self._tts_bos, self._tts_eos = vocabulary["<|tts_bos|>"], vocabulary["<|tts_eos|>"]
+        self._tts_bos = vocabulary["<|tts_bos|>"]
+        self._tts_eos = vocabulary["<|tts_eos|>"]
         self.stops |= {self._tts_eos}
-        self._unspeakable = [*unspeakable, *(token for mark in _NEVER_SAID for token in model.tokenize(mark))]
+        self._unspeakable = [*unspeakable, *(token for mark in _NEVER_SAID for token in tokenizer.tokenize(mark))]
         self._stills = 0
 
     def entries(self, request: Request, sounds: Sequence[Floats], pictures: Sequence[Seen]) -> Iterator[Entry]:
@@ -58,8 +60,10 @@ class ChatLayout(ChatMl):
             for part in parts:
                 if isinstance(part, Clip):
                     items.append(self._sound(next(heard)))
+                elif isinstance(part, Still):
+                    items.append(self._picture(next(seen), part))
                 else:
-                    items.append(self._picture(next(seen), part) if isinstance(part, Still) else [part])
+                    items.append([part])
             yield Entry(role, items, any(not isinstance(part, str) and part.in_video for part in parts))
 
     def prompt(self, history: Sequence[Entry], request: Request) -> list[Position]:
@@ -85,7 +89,7 @@ class ChatLayout(ChatMl):
 
     def _system(self, request: Request, separator: str) -> list[Piece]:
         if self._opening.raw_prompt:
-            return _raw_prompt(self._ids, self._opening.raw_prompt, self._opening.reference)
+            return _raw_prompt(self._ids, self._opening.raw_prompt, self.reference)
         before, after = request.settings.system_prompt, request.settings.assistant_prompt
         items: list[list[Piece]] = [[text] for text in (before, after) if text]
         if voice := self._voice(request):
@@ -94,14 +98,16 @@ class ChatLayout(ChatMl):
 
     def _voice(self, request: Request) -> list[Piece]:
         """A reply that is not spoken has no use for the reference."""
-        reference = self._opening.reference
-        return self._sound(reference) if reference is not None and request.settings.speech else []
+        if self.reference is None or not request.settings.speech:
+            return []
+        return self._sound(self.reference)
 
     def _sound(self, embeddings: Floats) -> list[Piece]:
         return [self._ids[_AUDIO_START], embeddings, self._ids[_AUDIO_END]]
 
     def _picture(self, seen: Seen, still: Still) -> list[Piece]:
-        ids, (overview, *slices) = self._ids, seen.tiles
+        ids = self._ids
+        overview, *slices = seen.tiles
         pieces: list[Piece] = []
         if not still.in_video:
             pieces += [ids["<image_id>"], str(self._stills), ids["</image_id>"]]

@@ -1,27 +1,29 @@
-"""The stages that turn the LLM's words into sound, and the messages between them."""
+"""The modules and stages that turn the LLM's words into sound. Each stage has state only during a turn."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats, Speech
 from omni_pipeline.inputs import Opening
+from omni_pipeline.llm.decoder import Feed
 from omni_pipeline.llm.sampling import finite, random_stream
-from omni_pipeline.minicpm.bundle import MEL_BINS
+from omni_pipeline.llm.seat import Seat
+from omni_pipeline.minicpm.bundle import MEL_BINS, Bundle
 from omni_pipeline.minicpm.dialogue import Words
-from omni_pipeline.minicpm.interfaces import CodeWindow
-from omni_pipeline.minicpm.samplers import sample_chat_code, sample_code
-from omni_pipeline.minicpm.speaker import CHUNK_CODES, Speaker
-from omni_pipeline.minicpm.stage import ModelStage
+from omni_pipeline.minicpm.interfaces import Backend, CodeWindow, Flow, Vocoder, close_network
+from omni_pipeline.minicpm.speaker import Conditioner, Speaker
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE, SILENCE_CODE, WINDOW_CODES, CodeBuffer, WaveStream, mel_frames
 from omni_pipeline.minicpm.voice_file import voice_temperature
+from omni_pipeline.runtime.batch import Call, batched
 from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.runtime.stage import Module, Stage
 from omni_pipeline.weights.gguf_file import GgufFile
+
+_SILENT_WINDOW = np.zeros((MEL_BINS, mel_frames(WINDOW_CODES, final=False)), np.float32)
 
 
 @dataclass(frozen=True)
@@ -40,144 +42,127 @@ class Mel:
     final: bool
 
 
-class _SpeechStage(ModelStage):
-    """Holds the state of one turn at a time."""
-
-    _name: str
-    _turn: int | None = None
-
-    def reset(self) -> None:
-        self._turn = None
-
-    def interrupt(self) -> None:
-        if self._turn is not None:
-            self.reset()
-
-    def _begin(self, turn: int, seed: int) -> None:
-        if turn == self._turn:
-            return
-        if self._turn is not None:
-            raise OmniError(f"turn {turn} began before turn {self._turn} had ended")
-        self._turn, self._seed, self._rng = turn, seed, random_stream(seed, self._name, turn)
-
-
-class TtsStage(_SpeechStage):
-    _name = "tts"
-
-    def open(self, placement: Placement) -> None:
-        self.decoder = self._own(self._backend.tts(self._bundle, placement))
-        self.speaker = Speaker(self._bundle, self.decoder, self._settings.sampling.max_unit_tokens)
+class TtsModule(Module):
+    def __init__(self, backend: Backend, bundle: Bundle, placement: Placement) -> None:
+        self.conditioner = Conditioner(bundle)
+        self.decoder = backend.tts(bundle, placement)
 
     def warm_up(self) -> None:
-        self.decoder.feed(self.speaker.audio_bos.repeat(4, axis=0))
-        self.decoder.feed(self.decoder.embed([SILENCE_CODE]))
+        self.decoder.step([Feed(0, [self.conditioner.audio_bos] * 4)])
+        self.decoder.step([Feed(0, [SILENCE_CODE])])
 
-    def reset(self) -> None:
-        super().reset()
-        self.speaker.reset()
-        self._first_chunk = True
-        self._recited: list[int] = []  # the codes of a chat's reply
+    def new_stage(self, opening: Opening, seat: int) -> Stage:
+        return TtsStage(Seat(self.decoder, seat), self.conditioner)
 
-    def process(self, words: Opening | Words) -> Iterator[object]:
-        if isinstance(words, Opening):
-            yield words
-            return
-        self._begin(words.turn, words.settings.seed)
-        condition = self.speaker.condition(words.tokens, words.hidden)
-        yield from self._recite(words, condition) if words.in_chat else self._speak(words, condition)
+    def close(self) -> None:
+        self.decoder.close()
 
-    def _speak(self, words: Words, condition: Floats) -> Iterator[Codes]:
-        may_end, rules = self._first_chunk or words.ends_turn, words.settings.sampling
-        self.speaker.most_words = rules.max_unit_tokens
-        if not words.ends_unit:
-            self.speaker.read(condition)
-            return
-        codes = self.speaker.speak(
-            condition, lambda logits, chunk: sample_code(logits, chunk, may_end, rules, self._rng)
-        )
-        self._first_chunk = False
-        yield self._hand_on(codes, words.turn, words.ends_turn)
 
-    def _recite(self, words: Words, condition: Floats) -> Iterator[Codes]:
-        """Codes go on a second at a time, wherever the conditions end."""
-        codes, rules = self._recited, words.settings.sampling
-        for code in self.speaker.recite(
-            condition, words.ends_turn, lambda logits: sample_chat_code(logits, codes, rules, self._rng)
-        ):
-            codes.append(code)
-            if not len(codes) % CHUNK_CODES:
-                yield self._hand_on(codes[-CHUNK_CODES:], words.turn, ends_turn=False)
+class TtsStage(Stage):
+    def __init__(self, seat: Seat, conditioner: Conditioner) -> None:
+        self._seat = seat
+        self._conditioner = conditioner
+        self._speaker: Speaker | None = None
+        seat.clear()
+
+    def process(self, words: Words) -> Iterator[object]:
+        seed, sampling = words.settings.seed, words.settings.sampling
+        if self._speaker is None:
+            self._speaker = Speaker(self._seat, self._conditioner, random_stream(seed, "tts", words.turn))
+        speaker = self._speaker
+        condition = self._conditioner(words.tokens, words.hidden)
+        if words.in_chat:
+            for result in speaker.recite(condition, words.ends_turn, sampling):
+                yield result if isinstance(result, Call) else Codes(result, words.turn, seed, ends_turn=False)
+            if words.ends_turn:
+                yield self._hand_on(speaker.rest_of_recital(), words)
+        elif words.ends_unit:
+            codes = yield from speaker.speak(condition, words.ends_turn, sampling)
+            yield self._hand_on(codes, words)
+        else:
+            yield from speaker.read(condition, sampling)
+
+    def _hand_on(self, codes: list[int], words: Words) -> Codes:
         if words.ends_turn:
-            yield self._hand_on(codes[len(codes) - len(codes) % CHUNK_CODES :], words.turn, ends_turn=True)
-
-    def _hand_on(self, codes: list[int], turn: int, ends_turn: bool) -> Codes:
-        if ends_turn:
-            self.reset()
-        return Codes(codes, turn, self._seed, ends_turn)
+            self._speaker = None
+            self._seat.clear()
+        return Codes(codes, words.turn, words.settings.seed, words.ends_turn)
 
 
-class FlowStage(_SpeechStage):
-    _name = "flow"
-
-    def open(self, placement: Placement) -> None:
-        self._temperature = voice_temperature(self._bundle["prompt_cache"])
-        self._voice: object = None  # tells the file in use from any other; None is the engine's own
-        self.flow = self._own(self._backend.flow(self._bundle, placement))
+class FlowModule(Module):
+    def __init__(self, backend: Backend, bundle: Bundle, placement: Placement) -> None:
+        self.flow = backend.flow(bundle, placement)
+        self._own_voice = bundle["prompt_cache"]
+        self._voices: dict[int, GgufFile | None] = {}  # of the seats that have had another voice than that
 
     def warm_up(self) -> None:
-        noise = np.zeros((MEL_BINS, mel_frames(WINDOW_CODES, False)), np.float32)
-        self.flow.run([CodeWindow(0, [SILENCE_CODE] * WINDOW_CODES, noise, final=False)])
+        self.flow.run([CodeWindow(0, [SILENCE_CODE] * WINDOW_CODES, _SILENT_WINDOW, final=False)])
 
-    def reset(self) -> None:
-        super().reset()
-        self.flow.clear(0)
-        self._buffer = CodeBuffer()
+    def new_stage(self, opening: Opening, seat: int) -> Stage:
+        voice = opening.prompt_cache or self._own_voice
+        if self._voices.get(seat, self._own_voice) is not voice:
+            self._voices[seat] = None  # unknown, should this fail
+            self.flow.use(seat, voice)
+            self._voices[seat] = voice
+        return FlowStage(self.flow, seat, voice_temperature(voice))
 
-    def process(self, item: Opening | Codes) -> Iterator[object]:
-        if isinstance(item, Opening):
-            self._take_voice(item.voice if isinstance(item.voice, Path) else None)
-            return
-        self._begin(item.turn, item.seed)
-        for codes, final in self._buffer.add(item.codes, item.ends_turn):
-            noise = self._rng.standard_normal((MEL_BINS, mel_frames(len(codes), final)), np.float32)
-            (mel,) = self.flow.run([CodeWindow(0, codes, noise * self._temperature, final)])
-            finite(mel, "the flow's output")
+    def close(self) -> None:
+        close_network(self.flow)
+
+
+class FlowStage(Stage):
+    def __init__(self, flow: Flow, seat: int, temperature: float) -> None:
+        self._flow = flow
+        self._seat = seat
+        self._temperature = temperature
+        self._turn: tuple[Codes, CodeBuffer, np.random.Generator] | None = None  # with its first codes
+        flow.clear(seat)
+
+    def process(self, item: Codes) -> Iterator[object]:
+        if self._turn is None:
+            self._turn = item, CodeBuffer(), random_stream(item.seed, "flow", item.turn)
+        _, buffer, rng = self._turn
+        for codes, final in buffer.add(item.codes, item.ends_turn):
+            noise = rng.standard_normal((MEL_BINS, mel_frames(len(codes), final)), np.float32) * self._temperature
+            mel = yield from batched(self._flow.run, CodeWindow(self._seat, codes, noise, final))
             if final:
-                self.reset()  # now, so that the next turn's first window does not wait for it
-            yield Mel(mel, item.turn, item.seed, final)
+                self._turn = None
+                self._flow.clear(self._seat)  # now, so that the next turn's first window does not wait for it
+            yield Mel(finite(mel, "the flow's output"), item.turn, item.seed, final)
 
     def finish(self) -> Iterator[object]:
         if self._turn is not None:
-            yield from self.process(Codes([], self._turn, self._seed, ends_turn=True))
-
-    def _take_voice(self, path: Path | None) -> None:
-        wanted = path and (path, path.stat().st_mtime_ns)
-        if wanted != self._voice:
-            file = GgufFile(path) if path else self._bundle["prompt_cache"]
-            self._voice = "unknown, should this fail"
-            self.flow.use(0, file)
-            self._voice, self._temperature = wanted, voice_temperature(file)
+            first, _, _ = self._turn
+            yield from self.process(Codes([], first.turn, first.seed, ends_turn=True))
 
 
-class VocoderStage(_SpeechStage):
-    _name = "vocoder"
-
-    def open(self, placement: Placement) -> None:
-        self._vocoder = self._own(self._backend.vocoder(self._bundle, placement))
+class VocoderModule(Module):
+    def __init__(self, backend: Backend, bundle: Bundle, placement: Placement) -> None:
+        self.vocoder = backend.vocoder(bundle, placement)
 
     def warm_up(self) -> None:
-        stream, mel = WaveStream(self._vocoder), np.zeros((MEL_BINS, mel_frames(WINDOW_CODES, False)), np.float32)
+        stream = WaveStream(self.vocoder)
         for _ in range(2):  # the first window has a shape of its own
-            stream.push(mel, np.zeros(stream.noise_shape(mel), np.float32), False)
+            stream.push(_SILENT_WINDOW, np.zeros(stream.noise_shape(_SILENT_WINDOW), np.float32), final=False)
 
-    def reset(self) -> None:
-        super().reset()
-        self.stream = WaveStream(self._vocoder)
+    def new_stage(self, opening: Opening, seat: int) -> Stage:
+        return VocoderStage(self.vocoder)
+
+    def close(self) -> None:
+        close_network(self.vocoder)
+
+
+class VocoderStage(Stage):
+    def __init__(self, vocoder: Vocoder) -> None:
+        self._vocoder = vocoder
+        self._turn: tuple[WaveStream, np.random.Generator] | None = None
 
     def process(self, item: Mel) -> Iterator[object]:
-        self._begin(item.turn, item.seed)
-        noise = self._rng.standard_normal(self.stream.noise_shape(item.mel), np.float32)
-        samples = finite(self.stream.push(item.mel, noise, item.final), "the vocoder's output")
+        if self._turn is None:
+            self._turn = WaveStream(self._vocoder), random_stream(item.seed, "vocoder", item.turn)
+        stream, rng = self._turn
+        noise = rng.standard_normal(stream.noise_shape(item.mel), np.float32)
+        samples = finite(stream.push(item.mel, noise, item.final), "the vocoder's output")
         if item.final:
-            self.reset()
+            self._turn = None
         yield Speech(samples=np.clip(samples, -1, 1), rate=OUTPUT_RATE, turn=item.turn, final=item.final)

@@ -64,5 +64,7 @@ class WaveStream:
         wave, source = self._vocoder.run(mel, noise, self._source)
         if len(self._wave):
             wave[:TAIL_SAMPLES] = wave[:TAIL_SAMPLES] * _FADE[:TAIL_SAMPLES] + self._wave * _FADE[TAIL_SAMPLES:]
-        self._mel, self._source, self._wave = mel[:, -TAIL_FRAMES:], source[-TAIL_SAMPLES:], wave[-TAIL_SAMPLES:]
+        self._mel = mel[:, -TAIL_FRAMES:]
+        self._source = source[-TAIL_SAMPLES:]
+        self._wave = wave[-TAIL_SAMPLES:]
         return wave if final else wave[:-TAIL_SAMPLES]

@@ -2,63 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property, partial
+from typing import ClassVar
 
-from omni_pipeline.backends.builtin.quantise import quantised
-from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.backends import open_backend
+from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening
-from omni_pipeline.minicpm import stages
+from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm.bundle import TOKENIZER_CONFIG, WEIGHTS_KEY, Bundle
+from omni_pipeline.minicpm.input_stages import ApmModule, VpmModule
 from omni_pipeline.minicpm.interfaces import Backend
+from omni_pipeline.minicpm.llm_stages import LlmModule
+from omni_pipeline.minicpm.speech_stages import FlowModule, TtsModule, VocoderModule
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
-from omni_pipeline.recipes.recipe import Link, Recipe, describe_size, wire
+from omni_pipeline.recipes.model import SPEECH_STAGES, Model
+from omni_pipeline.recipes.recipe import Recipe, describe_size, llm_to_load
+from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.runtime.stage import Module
 from omni_pipeline.settings import Settings
+from omni_pipeline.voices.store import VoiceStore
+
+_MODULES: dict[str, Callable[[Backend, Bundle, Placement], Module]] = {
+    "vpm": VpmModule,
+    "apm": ApmModule,
+    "llm": LlmModule,
+    "tts": TtsModule,
+    "flow": FlowModule,
+    "vocoder": VocoderModule,
+}
 
 
-def minicpm_recipe(
-    bundle: Bundle,
-    backend: Backend,
-    settings: Settings,
-    reference: Floats | None,
-    find_voice: Callable[[Opening], Opening],
-) -> Recipe:
-    """`find_voice` puts a prompt cache in the place of an opening's clip."""
-    bundle.check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
-    bundle.llm = quantised(bundle.llm, settings)
-    parts = backend, bundle, settings
-    llm = stages.LlmStage(*parts)
-    links = {"vpm": Link(stages.VpmStage(*parts))} if settings.vision else {}
-    links["apm"] = Link(stages.ApmStage(*parts))
-    links["llm"] = Link(llm, ("apm", "vpm") if settings.vision else ("apm",))
-    if settings.speech:
-        links["tts"] = Link(stages.TtsStage(*parts), ("llm",), perishable=True)
-        links["flow"] = Link(stages.FlowStage(*parts), ("tts",), perishable=True)
-        links["vocoder"] = Link(stages.VocoderStage(*parts), ("flow",), perishable=True)
+class Minicpm(Model):
+    name = "minicpm-o-4.5"
+    sources: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "vpm": (),
+        "apm": (),
+        "llm": ("apm", "vpm"),
+        "tts": ("llm",),
+        "flow": ("tts",),
+        "vocoder": ("flow",),
+    }
 
-    def prepare(opening: Opening) -> Opening:
-        return find_voice(replace(opening, reference=reference) if opening.reference is None else opening)
+    def __init__(self, settings: Settings, bundle: Bundle) -> None:
+        super().__init__(settings)
+        self.bundle = bundle
 
-    others = [name for name in links if settings.stage(name).backend not in (None, settings.backend)]
-    exceptions = f" ({', '.join(others)}: {settings.stage(others[0]).backend})" if others else ""
-    optional = {"pictures": settings.vision, "speech": settings.speech}
-    listed = (bundle.folder / TOKENIZER_CONFIG).exists()
-    return Recipe(
-        name="minicpm-o-4.5",
-        nodes=wire(links, settings),
-        frame_samples=INPUT_RATE,
-        output_rate=OUTPUT_RATE,
-        decider="llm",
-        reply_open=llm.reply_open,
-        abilities=frozenset({"duplex", "sound", "typing", "thinking", *filter(optional.get, optional)}),
-        prepare=prepare,
-        facts={
-            "backend": settings.backend + exceptions,
+    def check(self) -> None:
+        speech = any(stage in SPEECH_STAGES for stage in self.stages)
+        self.bundle.check(vision="vpm" in self.stages, speech=speech, ode_steps=self.settings.ode_steps)
+
+    def loader(self, stage: str) -> Callable[[Placement], Module]:
+        """What loads one stage's module, on the calling thread."""
+        if stage == "llm":
+            self.bundle.llm = llm_to_load(self.bundle.llm, self.settings, self.placements["llm"])
+        return partial(_MODULES[stage], self._backend, self.bundle)
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return open_backend(self.settings, self.stages)
+
+    def recipe(self) -> Recipe:
+        settings = self.settings
+        self.check()
+        reference = read_voice(settings.ref_audio) if settings.ref_audio else None
+        voices = VoiceStore(self.bundle, settings)
+        nodes = self._wire({stage: self.loader(stage) for stage in self.stages})
+
+        def prepare(opening: Opening) -> Opening:
+            return voices.resolve(replace(opening, reference=reference) if opening.reference is None else opening)
+
+        abilities = {"duplex", "sound", "typing", "thinking"}
+        if settings.vision:
+            abilities.add("pictures")
+        if settings.speech:
+            abilities.add("speech")
+        return Recipe(
+            name=self.name,
+            nodes=nodes,
+            frame_samples=INPUT_RATE,
+            output_rate=OUTPUT_RATE,
+            decider="llm",
+            abilities=frozenset(abilities),
+            prepare=prepare,
+            facts=self._facts(),
+        )
+
+    def _facts(self) -> dict[str, str]:
+        settings, bundle = self.settings, self.bundle
+        backend: str = settings.backend
+        if others := [name for name in self.stages if settings.stage(name).backend not in (None, backend)]:
+            backend += f" ({', '.join(others)}: {settings.stage(others[0]).backend})"
+        facts = {
+            "backend": backend,
             "model": str(bundle.llm_path),
             "llm size": describe_size(bundle.llm, settings),
             "weights": str(bundle.llm.meta.get(WEIGHTS_KEY, "as given")),
             "reference voice": str(settings.ref_audio or "none"),
-            **({"voice": str(settings.voice)} if settings.voice else {}),
-            "forbidden tokens": TOKENIZER_CONFIG if listed else "by rule",
-        },
-    )
+        }
+        if settings.voice:
+            facts["voice"] = str(settings.voice)
+        facts["forbidden tokens"] = TOKENIZER_CONFIG if (bundle.folder / TOKENIZER_CONFIG).exists() else "by rule"
+        return facts

@@ -2,70 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import ClassVar
 
 from omni_pipeline.backends import backend_of
-from omni_pipeline.backends.builtin.quantise import quantised
+from omni_pipeline.backends.builtin import BuiltinBackend
+from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening, Request
 from omni_pipeline.llm.history import History
-from omni_pipeline.llm.layout import plain_instruction, text_entries
+from omni_pipeline.llm.layout import Layout, plain_instruction, text_entries
+from omni_pipeline.llm.module import LanguageModule
 from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.llm.template import ChatTemplate, TemplateLayout
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
-from omni_pipeline.recipes.recipe import Link, Recipe, describe_size, llm_options, wire
+from omni_pipeline.recipes.model import Model
+from omni_pipeline.recipes.recipe import Recipe, describe_size, llm_to_load
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Stage
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
 
 
+class TextModel(Model):
+    name = "text"
+    sources: ClassVar[Mapping[str, tuple[str, ...]]] = {"llm": ()}
+
+    def __init__(self, settings: Settings, file: GgufFile) -> None:
+        super().__init__(settings.changed({"vision": False, "speech": False}))
+        self.file = file
+
+    def not_minicpm(self) -> OmniError:
+        return self.file.error("a text-only model, not MiniCPM-o 4.5's LLM; `omni-pipeline serve` chats with it")
+
+    def check(self) -> None:
+        if backend_of(self.settings, "llm") != "builtin":
+            raise self.file.error("a text-only model, which runs on the builtin backend only")
+        if given := [name for name in ("ref_audio", "voice") if getattr(self.settings, name)]:
+            raise self.file.error(f"a text-only model, which has no use for {' and '.join(given)}")
+
+    def recipe(self) -> Recipe:
+        self.check()
+        template = ChatTemplate(self.file)
+        loaded = llm_to_load(self.file, self.settings, self.placements["llm"])
+        return Recipe(
+            name=self.name,
+            nodes=self._wire({"llm": partial(TextModule, BuiltinBackend(self.settings), loaded, template)}),
+            frame_samples=INPUT_RATE,
+            output_rate=OUTPUT_RATE,
+            abilities=frozenset({"thinking"} if template.thinks else ()),
+            prepare=lambda opening: opening.noting_unused("a text-only model"),
+            decider="llm",
+            facts={
+                "model": str(self.file.path),
+                "architecture": str(self.file.meta.get("general.architecture")),
+                "llm size": describe_size(loaded, self.settings),
+                "limits": "text chat only",
+            },
+        )
+
+
+class TextModule(LanguageModule):
+    def __init__(self, backend: BuiltinBackend, file: GgufFile, template: ChatTemplate, placement: Placement) -> None:
+        self._template = template
+        decoder, self.tokenizer = backend.llm(file, placement, tokens_only=True)
+        super().__init__(decoder)
+
+    def new_stage(self, opening: Opening, seat: int) -> Stage:
+        return TextStage(self.caches[seat], TemplateLayout(self.tokenizer, self._template, plain_instruction(opening)))
+
+
 class TextStage(Stage):
-    def __init__(self, file: GgufFile, template: ChatTemplate, settings: Settings) -> None:
-        self._file, self._template, self._settings = file, template, settings
-
-    def open(self, placement: Placement) -> None:
-        from omni_pipeline.backends.builtin.llama_text import TextLlama
-
-        self.model = TextLlama(self._file, placement, *llm_options(self._settings))
-
-    def warm_up(self) -> None:
-        self.model.feed(self.model.embed([0]))
-        self._cache = PrefixCache(self.model)
+    def __init__(self, cache: PrefixCache, layout: Layout) -> None:
+        self._cache = cache
+        self._history = History(cache, layout)
 
     def process(self, item: Opening | Request) -> Iterator[object]:
-        with self._cache.cleared_on_failure():
-            if isinstance(item, Opening):
-                self._history = History(
-                    self._cache, TemplateLayout(self.model, self._template, plain_instruction(item))
-                )
-            else:
+        if isinstance(item, Request):
+            with self._cache.cleared_on_failure():
                 yield from self._history.answer(item, text_entries(item))
-
-    def close(self) -> None:
-        if hasattr(self, "model"):
-            self.model.close()
-
-
-def text_recipe(file: GgufFile, settings: Settings) -> Recipe:
-    if backend_of(settings, "llm") != "builtin":
-        raise file.error("a text-only model, which runs on the builtin backend only")
-    if given := [name for name in ("ref_audio", "voice") if getattr(settings, name)]:
-        raise file.error(f"a text-only model, which has no use for {' and '.join(given)}")
-    template, loaded = ChatTemplate(file), quantised(file, settings)
-    return Recipe(
-        name="text",
-        nodes=wire({"llm": Link(TextStage(loaded, template, settings))}, settings),
-        frame_samples=INPUT_RATE,
-        output_rate=OUTPUT_RATE,
-        abilities=frozenset(["thinking"] * template.thinks),
-        prepare=lambda opening: opening.without_voices("a text-only model"),
-        decider="llm",
-        reply_open=lambda: False,
-        facts={
-            "model": str(file.path),
-            "architecture": str(file.meta.get("general.architecture")),
-            "llm size": describe_size(loaded, settings),
-            "limits": "text chat only",
-        },
-    )

@@ -1,4 +1,4 @@
-"""The stages' threads, which outlive any one conversation."""
+"""The workers, which outlive any one conversation, and the seats that conversations take."""
 
 from __future__ import annotations
 
@@ -8,129 +8,121 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from typing import TypeVar
 
 from omni_pipeline.errors import OmniError, StageError, StalledError
 from omni_pipeline.runtime.run import Run
-from omni_pipeline.runtime.stage import Node
+from omni_pipeline.runtime.stage import Module, Node
+from omni_pipeline.runtime.task import Task
 from omni_pipeline.runtime.timeline import Timeline
-from omni_pipeline.runtime.watchdog import TICK_S, Pulse, cpu_clock
+from omni_pipeline.runtime.watchdog import TICK_S
+from omni_pipeline.runtime.worker import Worker
 
-
-class _StageThread:
-    """Runs calls in order. A daemon, unlike an executor's thread, so that native code cannot hold up an exit."""
-
-    def __init__(self, name: str, stall_s: float | None) -> None:
-        self._calls: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=f"omni-{name}", daemon=True)
-        self._thread.start()
-        self.pulse = Pulse(name, cpu_clock(self._thread), stall_s)
-
-    def call(self, function: Callable[[], None]) -> Future[None]:
-        future: Future[None] = Future()
-        self._calls.put((function, future))
-        return future
-
-    def stop(self) -> None:
-        """Wait for the calls so far, unless one is stuck. The thread then ends when that one returns."""
-        self._calls.put(None)
-        while self._thread.is_alive() and not self.pulse.stall:
-            self._thread.join(TICK_S)
-
-    def _serve(self) -> None:
-        for function, future in iter(self._calls.get, None):
-            try:
-                function()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(None)
-            self.pulse.rest()
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what a loader has freed between its weights: most of a gigabyte at the real dimensions."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+Result = TypeVar("Result")
 
 
 class Pipeline:
-    """Loads each stage once on a thread of its own, then serves one `Run` at a time."""
+    """Loads each module once on a worker of its own. A conversation has the same seat in every module."""
 
-    def __init__(self, nodes: Sequence[Node], event_queue: int = 64, stall_s: float | None = None) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], event_queue: int = 64, stall_s: float | None = None, seats: int = 1
+    ) -> None:
         self.nodes = tuple(nodes)
-        self._event_queue, self._stall_s = event_queue, stall_s
-        self._threads: dict[str, _StageThread] = {}
-        self._run: Run | None = None
+        self.modules: dict[str, Module] = {}
+        self._event_queue = event_queue
+        self._stall_s = stall_s
+        self._workers: dict[str, Worker] = {}
+        self._lock = threading.Lock()  # guards the next two
+        self._seats: list[Run | None] = [None] * seats  # each one's latest conversation
+        self._closing = False
         self._closed = threading.Event()
 
     @property
     def stall(self) -> StalledError | None:
-        """Why no conversation can start, while a stage is stuck."""
-        return next(filter(None, (thread.pulse.stall for thread in list(self._threads.values()))), None)
+        """Why no conversation can start, while a module is stuck."""
+        for worker in list(self._workers.values()):
+            if stall := worker.pulse.stall:
+                return stall
+        return None
 
     def open(self, progress: Callable[[str], None] = lambda _: None) -> None:
         # One at a time, and all loading before any computing: ggml-cann is unsafe otherwise.
         try:
             for node in self.nodes:
                 progress(f"loading {node.name}")
-                self._threads[node.name] = _StageThread(node.name, self._stall_s)
-                self._call(node, node.placement.pin)
-                self._call(node, partial(node.stage.open, node.placement))
+                self._workers[node.name] = Worker(node.name, self._stall_s)
+                self._on_worker(node, node.placement.pin)
+                self.modules[node.name] = self._on_worker(node, partial(node.load, node.placement))
                 _return_freed_memory()
             for node in self.nodes:
                 progress(f"warming up {node.name}")
-                self._call(node, node.stage.warm_up)
+                self._on_worker(node, self.modules[node.name].warm_up)
         except Exception:
             self.close()
             raise
-        pulses = [thread.pulse for thread in self._threads.values()]
-        threading.Thread(target=self._watch, args=(pulses,), name="omni-watchdog", daemon=True).start()
+        threading.Thread(target=self._watch, name="omni-watchdog", daemon=True).start()
 
-    def start(self, timeline: Timeline) -> Run:
-        """Reset every stage and begin a conversation."""
-        if not self._threads:
-            raise OmniError("the engine is closed")
-        if self._run and not self._run.over:
-            raise OmniError("the engine holds one conversation at a time: close the running one first")
-        for node in self.nodes:
-            self._call(node, partial(self._reset, node))
-        self._run = Run(self.nodes, timeline, self._event_queue)
-        for node in self.nodes:
-            thread = self._threads[node.name]
-            thread.call(partial(self._run.serve, node, thread.pulse))
-        return self._run
-
-    def close(self) -> None:
-        """Wait for the running steps, then close each stage on its own thread. A stuck one is left behind."""
-        if self._run:
-            self._run.stop()
-        threads, self._threads = self._threads, {}
-        closing = [threads[node.name].call(node.stage.close) for node in self.nodes if node.name in threads]
-        for thread in threads.values():
-            thread.stop()
-        self._closed.set()
-        for future in filter(Future.done, closing):
-            future.result()
-
-    def _watch(self, pulses: list[Pulse]) -> None:
-        """It runs once the stages are warm: a load may rightly wait for a compiler or for another process."""
-        while not self._closed.wait(TICK_S):
-            for pulse in pulses:
-                with suppress(OSError):  # its thread has just ended, and its clock with it
-                    pulse.tick()
-            run = self._run
-            if run and (stall := self.stall):
-                run.stop(stall)
-
-    def _reset(self, node: Node) -> None:
-        self._threads[node.name].pulse.begin(0)
-        node.stage.reset()
-
-    def _call(self, node: Node, function: Callable[[], None]) -> None:
-        future = self._threads[node.name].call(function)
-        while not wait([future], TICK_S).done:
+    def start(self, opening: object, timeline: Timeline) -> Run:
+        """Take a free seat, and have each module make its stage from `opening`."""
+        with self._lock:
+            if self._closing:
+                raise OmniError("the engine is closed")
             if stall := self.stall:
                 raise stall
+            free = [seat for seat, run in enumerate(self._seats) if run is None or run.over]
+            if not free:
+                raise OmniError("the engine holds one conversation at a time: close the running one first")
+            run = self._seats[free[0]] = Run(self.nodes, timeline, self._event_queue)
+            for node in self.nodes:
+                worker = self._workers[node.name]
+                worker.resume(
+                    Task(run, node, partial(self.modules[node.name].new_stage, opening, free[0]), worker.resume)
+                )
+        return run
+
+    def close(self) -> None:
+        """Let the running steps finish, then close the modules one by one. A stuck one is left behind."""
+        with self._lock:
+            if self._closing:
+                return
+            self._closing = True
+        self._stop_runs()
+        for worker in self._workers.values():
+            idle = worker.submit(lambda: None)
+            while not wait([idle], TICK_S).done and not worker.pulse.stall:
+                pass
+        closings: list[Future[None]] = []
+        for name, worker in self._workers.items():
+            if name in self.modules:
+                closings.append(worker.submit(self.modules.pop(name).close))
+            worker.stop()
+        self._closed.set()
+        for closing in closings:
+            if closing.done():
+                closing.result()
+
+    def _stop_runs(self, error: OmniError | None = None) -> None:
+        for run in self._seats:
+            if run:
+                run.stop(error)
+
+    def _watch(self) -> None:
+        """It runs once the modules are warm: a load may rightly wait for a compiler or for another process."""
+        while not self._closed.wait(TICK_S):
+            for worker in self._workers.values():
+                with suppress(OSError):  # its thread has just ended, and its clock with it
+                    worker.pulse.tick()
+            if stall := self.stall:
+                self._stop_runs(stall)
+
+    def _on_worker(self, node: Node, chore: Callable[[], Result]) -> Result:
+        future = self._workers[node.name].submit(chore)
         if error := future.exception():
             raise error if isinstance(error, OmniError) else StageError(node.name, 0, error)
+        return future.result()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a loader has freed between its weights: most of a gigabyte at the real dimensions."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

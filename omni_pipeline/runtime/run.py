@@ -1,21 +1,22 @@
-"""One conversation's passage through the stages: its queues, its epoch and the loop that every stage runs."""
+"""One conversation's passage through the stages: its queues, its epoch and its end."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from omni_pipeline.errors import OmniError, StageError
-from omni_pipeline.runtime.channel import Channel, Closed
-from omni_pipeline.runtime.stage import Drain, Event, Interrupted, Lap, Node
+from omni_pipeline.errors import OmniError
+from omni_pipeline.runtime.channel import Channel
+from omni_pipeline.runtime.stage import Event, Interrupted, Node, Stage
 from omni_pipeline.runtime.timeline import Timeline
-from omni_pipeline.runtime.watchdog import Pulse
+
+Ready = Callable[[], bool]  # asked under the run's lock, after each change
 
 
-class _Mark(Enum):
+class Mark(Enum):
     """Follows the work through every queue, and is never discarded."""
 
     BARRIER = auto()
@@ -23,7 +24,7 @@ class _Mark(Enum):
 
 
 @dataclass(frozen=True)
-class _Work:
+class Work:
     payload: object
     frame: int
     epoch: int
@@ -31,201 +32,196 @@ class _Work:
 
 
 class Run:
-    """`push`, `interrupt` and `stop` may be called from any thread; one thread reads `events`."""
+    """The owner's methods come first, and may wait. The rest are for the workers, and never wait."""
 
     def __init__(self, nodes: Sequence[Node], timeline: Timeline, event_queue: int) -> None:
         self.timeline = timeline
+        self.queues = {node.name: Channel[Work](node.queue, len(node.sources) or 1) for node in nodes}
+        self.stages: dict[str, Stage] = {}
+        self.inputs = 0
+        self.epoch = 0  # counts the interruptions. Speech from an earlier epoch is discarded
+        self.over = False
         self._nodes = nodes
-        self._queues = {node.name: Channel[_Work](node.queue, len(node.sources) or 1) for node in nodes}
-        self._inlets = [self._queues[node.name] for node in nodes if not node.sources]
-        self._outlets = {
-            source: (node, lane) for node in nodes for lane, source in enumerate(node.sources)
-        }  # a stage's name -> the stage that it feeds, and on which lane
+        self._inlets = [self.queues[node.name] for node in nodes if not node.sources]
+        # For each stage but the last: the node that it feeds, and on which lane.
+        self._outlets = {source: (node, lane) for node in nodes for lane, source in enumerate(node.sources)}
         self._events = Channel[Event](event_queue)
-        self._state = threading.Condition()  # guards what follows, and makes an epoch check and a put one step
-        self._epoch = 0
-        self._frame = 0
+        self._state = threading.Condition()  # guards everything here
+        self._parked: list[tuple[Ready, Callable[[], None]]] = []
+        self._last_cut_input = 0
+        self._last_pushed = 0
         self._marks_sent = 0
-        self._marks_passed = dict.fromkeys(self._queues, 0)
+        self._marks_passed = dict.fromkeys(self.queues, 0)
         self._ended = False
         self._error: OmniError | None = None
-        self.over = False
+
+    def count_input(self) -> int:
+        """Number the next input, from 1. An input is either wholly before an interruption or wholly after it."""
+        with self._state:
+            self.inputs += 1
+            return self.inputs
+
+    def is_cut(self, frame: int) -> bool:
+        """Whether there has been an interruption since that input."""
+        with self._state:
+            return frame <= self._last_cut_input
 
     def push(self, payload: object, frame: int, wait: bool = True) -> None:
         """Hand every first stage the same input, then wait until each has room for the next."""
-        try:
-            self._feed(payload, frame)
-            for inlet in self._inlets if wait else ():
-                inlet.wait_for_room()
-        except Closed:
-            raise self._why_over() from None
+        with self._changing():
+            if self._ended or self.over:
+                raise self._why_over()
+            self._last_pushed = frame
+            self._feed(payload)
+        if wait:
+            self._wait(lambda: all(inlet.has_room() for inlet in self._inlets))
 
     def tell(self, event: Event) -> None:
         """Add an event that no stage made."""
-        try:
-            self._events.put(replace(event, time_ms=self.timeline.now()))
-            self._events.wait_for_room()
-        except Closed:
-            raise self._why_over() from None
+        with self._changing():
+            if not self.over:
+                self._events.put(replace(event, time_ms=self.timeline.now()))
+        self._wait(self._events.has_room)
 
     def barrier(self, stage: str) -> None:
         """Wait until that stage has dealt with everything pushed so far."""
-        with self._state:
-            with suppress(Closed):
-                self._feed(_Mark.BARRIER, self._frame)
+        with self._changing():
+            if not self._ended:
+                self._feed(Mark.BARRIER)
                 self._marks_sent += 1
             target = self._marks_sent
-            self._state.wait_for(lambda: self.over or self._marks_passed[stage] >= target)
-            if self.over:
-                raise self._why_over()
+        self._wait(lambda: self._marks_passed[stage] >= target)
 
     def end(self) -> None:
         """There is no more input. Everything drains, and then `events` ends."""
-        with self._state, suppress(Closed):
-            self._feed(_Mark.END, self._frame)
-            self._ended = True
+        with self._changing():
+            if not self._ended:
+                self._feed(Mark.END)
+                self._ended = True
 
     def interrupt(self, notice: Interrupted | None = None) -> int:
-        """Discard the speech in the making, never the input, and return the new epoch."""
-        with self._state, suppress(Closed):
-            self._epoch += 1
+        """Discard the speech in the making, never the input, and return the new epoch.
+
+        A stage's `notice` cuts off the inputs before its frame. Without one, all inputs so far are cut off.
+        """
+        with self._changing():
+            if self.over:
+                return self.epoch
+            self.epoch += 1
+            self._last_cut_input = max(self._last_cut_input, notice.frame - 1 if notice else self.inputs)
             for node in self._nodes:
                 if node.perishable:
-                    self._queues[node.name].discard(lambda work: not isinstance(work.payload, _Mark))
+                    self.queues[node.name].discard(lambda work: not isinstance(work.payload, Mark))
             # An unread notice that says nothing of its own is superseded, so repeated calls cannot grow the queue.
             self._events.discard(lambda event: event.perishable or (isinstance(event, Interrupted) and event.turn < 0))
-            self._events.put(replace(notice or Interrupted(frame=self._frame), time_ms=self.timeline.now()))
-        return self._epoch
+            self._events.put(replace(notice or Interrupted(frame=self.inputs), time_ms=self.timeline.now()))
+            return self.epoch
 
     def stop(self, error: OmniError | None = None) -> None:
         """End the conversation now. Each stage stops after its running step; nothing waits for that."""
-        with self._state:
-            if self.over:
-                return
-            self._error, self.over = error, True
-            for queue in self._queues.values():
-                queue.close()
-            self._events.close()
-            self._state.notify_all()
+        with self._changing():
+            if not self.over:
+                self._error = error
+                self.over = True
 
     def events(self) -> Iterator[Event]:
         """Yield every event, those from before a failure included, and then raise that failure."""
-        with suppress(Closed):
-            while True:
-                (event,) = self._events.get()
+        while True:
+            with self._changing():
+                self._state.wait_for(lambda: self.over or self._events.can_take())
+                if not self._events.can_take():
+                    break
+                (event,) = self._events.take()
                 self._events.done()
-                yield event
-        yield from self._events.leftovers()
+            yield event
         if self._error:
             raise self._error
 
-    def sleep_until(self, time_ms: float, sooner: Callable[[], bool] = lambda: False) -> None:
-        """Wait for a moment on the timeline, or for the end. `sooner` is asked whenever a stage finishes an item."""
+    def sleep_until(self, time_ms: float, sooner: Ready = lambda: False) -> None:
+        """Wait for a moment on the timeline, or for the end."""
         with self._state:
             self._state.wait_for(lambda: self.over or sooner(), (time_ms - self.timeline.now()) / 1000)
 
     def fill(self) -> dict[str, int]:
-        return {name: len(queue) for name, queue in self._queues.items()}
+        with self._state:
+            return {name: len(queue) for name, queue in self.queues.items()}
 
     def backlog(self, first_stages: bool = False) -> set[int]:
         """The frames on which some stage still has work to do."""
-        queues = self._inlets if first_stages else self._queues.values()
-        return {work.frame for queue in queues for work in queue.items()}
+        with self._state:
+            queues = self._inlets if first_stages else self.queues.values()
+            return {work.frame for queue in queues for work in queue.items()}
 
-    def serve(self, node: Node, pulse: Pulse) -> None:
-        """The stage's loop, for its own thread. It returns when the conversation is over."""
-        queue, seen_epoch, frame = self._queues[node.name], 0, 0
-        try:
-            while True:
-                pulse.rest()
-                inputs = queue.get()
-                work = inputs[0]
-                frame, epoch = work.frame, self._epoch
-                pulse.begin(frame)
-                if epoch != seen_epoch:
-                    node.stage.interrupt()
-                    seen_epoch = epoch
-                if work.payload is _Mark.END:
-                    self._drive(node, pulse, node.stage.finish(), frame, epoch, "flushed")
-                if isinstance(work.payload, _Mark):
-                    queue.done()
-                    self._pass_mark(node, work)
-                    continue
-                if not node.perishable or work.epoch == epoch:
-                    self.timeline.record(node.name, "wait", frame, max(each.queued_ms for each in inputs))
-                    self._drive(node, pulse, node.stage.process(*(each.payload for each in inputs)), frame, epoch)
-                queue.done()
-                with self._state:
-                    self._state.notify_all()
-        except Closed:
-            pass
-        except BaseException as error:
-            self.stop(StageError(node.name, frame, error))
+    def park(self, ready: Ready, resume: Callable[[], None]) -> bool:
+        """Have `resume` called once `ready` holds or the conversation is over. False if it is so already."""
+        with self._state:
+            if self.over or ready():
+                return False
+            self._parked.append((ready, resume))
+            return True
 
-    def _drive(
-        self, node: Node, pulse: Pulse, results: Iterator[object], frame: int, epoch: int, last: str = "end"
-    ) -> None:
-        """Run a stage's generator, timing its own code apart from the handing on."""
-        start = self.timeline.now()
-        for result in results:
-            pulse.rest()
-            self.timeline.record(
-                node.name, "compute", frame, start, result.name if isinstance(result, Lap) else "result"
-            )
-            if self.over:
-                raise Closed
-            if isinstance(result, Interrupted):
-                epoch = self.interrupt(replace(result, frame=frame))
-            elif isinstance(result, Drain):
-                self._drain(node, frame)
-            elif not isinstance(result, Lap):
-                self._hand_on(node, result, frame, epoch)
-            if node.perishable and epoch != self._epoch:
+    def take(self, stage: str) -> tuple[list[Work], int]:
+        """The stage's next inputs, and the epoch in which it begins on them. An interruption may have left none."""
+        with self._state:
+            queue = self.queues[stage]
+            return queue.take() if queue.can_take() else [], self.epoch
+
+    def done(self, stage: str, work: Work) -> None:
+        """The stage has finished with its input. A mark goes on to the next stage."""
+        with self._changing():
+            self.queues[stage].done()
+            if not isinstance(work.payload, Mark):
                 return
-            pulse.begin(frame)
-            start = self.timeline.now()
-        self.timeline.record(node.name, "compute", frame, start, last)
-
-    def _hand_on(self, node: Node, result: object, frame: int, epoch: int) -> None:
-        now = self.timeline.now()
-        with self._state:
-            if isinstance(result, Event):
-                perishable, lane, wait = result.perishable, 0, self._events.wait_for_room
-                if not perishable or epoch == self._epoch:
-                    self._events.put(replace(result, frame=frame, time_ms=now, overtaken=epoch != self._epoch))
-            else:
-                target, lane = self._outlets[node.name]
-                perishable, wait = target.perishable, self._queues[target.name].wait_for_room
-                if not perishable or epoch == self._epoch:
-                    self._queues[target.name].put(_Work(result, frame, epoch, now), lane)
-        if wait(lane, lambda: perishable and epoch != self._epoch):
-            self.timeline.record(node.name, "blocked", frame, now)
-
-    def _drain(self, node: Node, frame: int) -> None:
-        start, last = self.timeline.now(), node
-        while last.name in self._outlets:
-            last, _ = self._outlets[last.name]
-            self._queues[last.name].wait_until_idle()
-        self.timeline.record(node.name, "blocked", frame, start)
-
-    def _pass_mark(self, node: Node, work: _Work) -> None:
-        with self._state:
-            self._marks_passed[node.name] += 1
-            self._state.notify_all()
-            if node.name in self._outlets:
-                target, lane = self._outlets[node.name]
-                self._queues[target.name].put(work, lane)
-            elif work.payload is _Mark.END:
+            self._marks_passed[stage] += 1
+            if stage in self._outlets:
+                target, lane = self._outlets[stage]
+                self.queues[target.name].put(work, lane)
+            elif work.payload is Mark.END:
                 self.stop()
 
-    def _feed(self, payload: object, frame: int) -> None:
+    def hand_on(self, stage: str, result: Work) -> Ready:
+        """Queue a stage's result, and return the test of whether the stage may make another."""
+        with self._changing():
+            overtaken = result.epoch != self.epoch
+            event = result.payload
+            if isinstance(event, Event):
+                if not (self.over or (event.perishable and overtaken)):
+                    self._events.put(replace(event, frame=result.frame, time_ms=result.queued_ms, overtaken=overtaken))
+                return lambda: self._events.has_room() or (event.perishable and result.epoch != self.epoch)
+            target, lane = self._outlets[stage]
+            queue = self.queues[target.name]
+            if not (target.perishable and overtaken):
+                queue.put(result, lane)
+            return lambda: queue.has_room(lane) or (target.perishable and result.epoch != self.epoch)
+
+    def idle_after(self, stage: str) -> bool:
+        while stage in self._outlets:
+            stage = self._outlets[stage][0].name
+            if self.queues[stage]:
+                return False
+        return True
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Hold the lock, and afterwards wake whoever waited for the change."""
         with self._state:
-            if self._ended:
-                raise Closed
-            self._frame = frame
-            work = _Work(payload, frame, self._epoch, self.timeline.now())
-            for inlet in self._inlets:
-                inlet.put(work)
+            yield
+            self._state.notify_all()
+            parked, self._parked = self._parked, []
+            for ready, resume in parked:
+                if not self.park(ready, resume):
+                    resume()
+
+    def _wait(self, ready: Ready) -> None:
+        with self._state:
+            self._state.wait_for(lambda: self.over or ready())
+            if self.over:
+                raise self._why_over()
+
+    def _feed(self, payload: object) -> None:
+        work = Work(payload, self._last_pushed, self.epoch, self.timeline.now())
+        for inlet in self._inlets:
+            inlet.put(work)
 
     def _why_over(self) -> OmniError:
         return self._error or OmniError("the conversation has ended")

@@ -1,8 +1,8 @@
-"""What a stage is, and what it may yield."""
+"""Modules, which hold weights; stages, which hold one conversation; and what a stage may yield."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -41,43 +41,46 @@ class Drain:
 
 
 class Stage:
-    """One step of a pipeline. Every method runs on the stage's own thread, after it has been pinned.
+    """One conversation's use of a module. It is made, and runs, on that module's thread.
 
-    `process` and `finish` yield any number of: a `Lap`; a `Drain`; an `Event`, which goes to the owner
-    (`Interrupted` also raises the epoch); or anything else, which goes to the next stage.
+    `process` and `finish` yield any number of: a `Call`; a `Lap`; a `Drain`; an `Event`, which goes to the owner
+    (`Interrupted` also cuts off the earlier inputs); or anything else, which goes to the next stage.
     """
-
-    def open(self, placement: Placement) -> None:
-        """Bind the device and load the weights."""
-
-    def warm_up(self) -> None:
-        """Run once on made-up input. Every stage is open by then, and `reset` follows."""
-
-    def reset(self) -> None:
-        """Forget the conversation."""
 
     def process(self, *inputs: Any) -> Iterator[object]:
         """Work on one item from each source."""
         raise NotImplementedError
 
-    def interrupt(self) -> None:
-        """Speech was cut off since the last call to `process`, or during it."""
-
     def finish(self) -> Iterator[object]:
         """The input has ended: give up whatever is held back."""
         return iter(())
 
+    def reply_open(self) -> bool:
+        """Whether more input would finish a reply. It is asked while the stage is idle."""
+        return False
+
+
+class Module:
+    """One network's weights, with a cache in each seat. It is made, used and closed on one pinned thread."""
+
+    def warm_up(self) -> None:
+        """Run once on made-up input. Every module has loaded by then."""
+
+    def new_stage(self, opening: Any, seat: int) -> Stage:
+        """A stage for the conversation that `opening` begins. It must not depend on who had the seat before."""
+        raise NotImplementedError
+
     def close(self) -> None:
-        """Free what `open` took, even if it failed half-way."""
+        """Free what the garbage collector cannot."""
 
 
 @dataclass(frozen=True)
 class Node:
-    """A stage's place in a pipeline. A stage feeds at most one other."""
+    """A module's place in a pipeline. Its stages feed at most one other node."""
 
     name: str
-    stage: Stage
+    load: Callable[[Placement], Module]
     sources: tuple[str, ...] = ()  # none: it gets the frames
     queue: int = 4
     placement: Placement = field(default_factory=Placement)
-    perishable: bool = False  # its input is speech in the making, which an interruption discards
+    perishable: bool = False  # it makes speech: an interruption discards its input, and its stage is made anew

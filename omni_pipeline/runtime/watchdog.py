@@ -15,7 +15,7 @@ ASLEEP_S, COMPUTING_S = 10, 300
 
 
 @dataclass
-class _Step:
+class _Watched:
     frame: int
     seconds: float = 0.0
     asleep_s: float = 0.0
@@ -24,12 +24,14 @@ class _Step:
 
 
 class Pulse:
-    """A stage's thread says when each step begins, and another thread counts the time."""
+    """A worker's thread says when each step begins, and another thread counts the time."""
 
     def __init__(self, stage: str, cpu_clock: Callable[[], float], timeout_s: float | None = None) -> None:
-        self._stage, self._cpu_clock = stage, cpu_clock
-        self._most_asleep_s, self._most_s = timeout_s or ASLEEP_S, timeout_s or COMPUTING_S
-        self._step: _Step | None = None
+        self._stage = stage
+        self._cpu_clock = cpu_clock
+        self._most_asleep_s = timeout_s or ASLEEP_S
+        self._most_s = timeout_s or COMPUTING_S
+        self._step: _Watched | None = None
 
     @property
     def stall(self) -> StalledError | None:
@@ -38,7 +40,7 @@ class Pulse:
         return step.stall if step else None
 
     def begin(self, frame: int) -> None:
-        self._step = _Step(frame)
+        self._step = _Watched(frame)
 
     def rest(self) -> None:
         self._step = None

@@ -27,28 +27,38 @@ _KEPT = 4  # of 200 MB or more each
 
 class VoiceStore:
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
-        self._bundle, self._settings = bundle, settings
+        self._bundle = bundle
+        self._settings = settings
+        self._opened: dict[tuple[Path, int], GgufFile] = {}  # the last file, by its date; a seat knows it by identity
         self._last: dict[str, Path] = {}  # spares the next conversation the check of the whole file
         find_models(bundle, settings.voice_models)  # a wrong folder is refused now
 
     def resolve(self, opening: Opening) -> Opening:
-        """Give the opening a checked prompt cache, or no voice and a notice of why."""
-        voice, without = opening.voice, replace(opening, voice=None)
-        if voice is None or not (self._settings.speech if not opening.duplex else opening.settings.speech):
-            return without
-        if isinstance(voice, Path):
-            check_voice(self._bundle, GgufFile(voice), self._bundle.ode_steps)
+        """Give the opening a checked prompt cache, or a notice of why it has none."""
+        voice = opening.voice
+        may_speak = opening.settings.speech if opening.duplex else self._settings.speech  # a chat can turn speech on
+        if voice is None or not may_speak:
             return opening
+        if isinstance(voice, Path):
+            return replace(opening, prompt_cache=self._open(voice))
         clip = voice[: LONGEST_CLIP_S * INPUT_RATE].astype(np.float32)
         if problem := clip_problem(clip):
-            return without.noting(f"the voice is not used, since {problem}")
+            return opening.noting(f"the voice is not used, since {problem}")
         models = find_models(self._bundle, self._settings.voice_models)
         if models is None:
             advice = "`omni-pipeline voice` fetches them, or --voice-models names their folder"
-            return without.noting(f"the voice is not used, since that takes {' and '.join(MODELS)}: {advice}")
+            return opening.noting(f"the voice is not used, since that takes {' and '.join(MODELS)}: {advice}")
         if len(clip) < len(voice):
             opening = opening.noting(f"only the voice's first {LONGEST_CLIP_S} s are used")
-        return replace(opening, voice=self._cached(clip, models))
+        return replace(opening, prompt_cache=self._open(self._cached(clip, models)))
+
+    def _open(self, path: Path) -> GgufFile:
+        file = GgufFile(path)
+        check_voice(self._bundle, file, self._bundle.ode_steps)
+        stamp = path, path.stat().st_mtime_ns
+        file = self._opened.get(stamp, file)
+        self._opened = {stamp: file}
+        return file
 
     def _cached(self, clip: Floats, models: Path) -> Path:
         bundle, steps = self._bundle, self._bundle.ode_steps

@@ -2,6 +2,8 @@
 
 import sys
 import time
+from copy import copy
+from functools import partial
 from pathlib import Path
 
 from omni_pipeline.commands import main
@@ -27,8 +29,14 @@ def open_with_faults(pipeline, progress, open_=Pipeline.open):
     while Path("load.hold").exists():
         time.sleep(0.02)
     open_(pipeline, progress)
-    for node in pipeline.nodes:
-        node.stage.process = with_faults(node.name, node.stage.process)
+    for name, module in pipeline.modules.items():
+        module.new_stage = partial(faulty_stage, name, module.new_stage)
+
+
+def faulty_stage(name, new_stage, *arguments):
+    stage = copy(new_stage(*arguments))  # a module without state is its own stage
+    stage.process = with_faults(name, stage.process)
+    return stage
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from starlette.websockets import WebSocketDisconnect
 from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Frame, Options, Settings, open_engine
+from omni_pipeline.minicpm.input_stages import ApmStage
 from omni_pipeline.runtime.watchdog import Pulse
 from omni_pipeline.server.demo import link
 from omni_pipeline.server.host import Host
@@ -167,7 +168,7 @@ def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny, mon
         host.open()
         with await host.claim(60) as session:
             live = await session.begin(Options())
-            engine._recipe.nodes[0].stage.process = lambda _: stuck.set() or iter(release.wait, True)
+            monkeypatch.setattr(ApmStage, "process", lambda *_: stuck.set() or iter(release.wait, True))
             await live.push(Frame(quiet(1)))
             await asyncio.to_thread(stuck.wait)
         monkeypatch.setattr(Pulse, "tick", partialmethod(Pulse.tick, 5))

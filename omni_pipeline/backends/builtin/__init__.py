@@ -8,10 +8,14 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from omni_pipeline.backends.builtin.tts_file import loadable_tts, tts_settings
+from omni_pipeline.llm.decoder import Decoder
+from omni_pipeline.llm.tokenizer import TemplateTokenizer
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.interfaces import AudioEncoder, Decoder, Flow, LanguageModel, VisionEncoder, Vocoder
+from omni_pipeline.minicpm.interfaces import AudioEncoder, Flow, VisionEncoder, Vocoder
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
+from omni_pipeline.weights.gguf_file import GgufFile
 
 if TYPE_CHECKING:
     from omni_pipeline.backends.builtin.layers import Target
@@ -34,20 +38,17 @@ class BuiltinBackend:
 
         return Apm(bundle["audio"], self._target(placement))
 
-    def llm(self, bundle: Bundle, placement: Placement) -> LanguageModel:
+    def llm(self, file: GgufFile, placement: Placement, tokens_only: bool = False) -> tuple[Decoder, TemplateTokenizer]:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
+        from omni_pipeline.backends.builtin.llama_tokenizer import LlamaTokenizer
 
-        settings = self._settings
-        options = settings.flash_attention, settings.micro_batch, settings.kv_cache
-        return LlamaDecoder(bundle.llm, placement, settings.context, settings.gpu_layers, *options)
+        decoder = LlamaDecoder(file, placement, self._settings, tokens_only)
+        return decoder, LlamaTokenizer(file, decoder.model)
 
     def tts(self, bundle: Bundle, placement: Placement) -> Decoder:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
-        from omni_pipeline.backends.builtin.tts_file import loadable_tts
 
-        settings = self._settings
-        file = loadable_tts(bundle["tts"])
-        return LlamaDecoder(file, placement, 0, settings.tts_gpu_layers, settings.flash_attention, settings.micro_batch)
+        return LlamaDecoder(loadable_tts(bundle["tts"]), placement, tts_settings(self._settings))
 
     def flow(self, bundle: Bundle, placement: Placement) -> Flow:
         from omni_pipeline.backends.builtin.flow import TorchFlow

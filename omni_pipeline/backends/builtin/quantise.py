@@ -9,8 +9,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Kind
 
-from omni_pipeline.backends.placing import place
-from omni_pipeline.settings import Settings
+from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.cache import derived
 from omni_pipeline.weights.gguf_file import GgufFile
 from omni_pipeline.weights.hub import require_space
@@ -24,14 +23,12 @@ _PROGRAM = Path(__file__).with_name("llama_quantise.py")
 _log = logging.getLogger(__name__)
 
 
-def quantised(file: GgufFile, settings: Settings) -> GgufFile:
-    """The file to load, which is `file` itself without `llm_quant`."""
-    name = settings.llm_quant
+def quantised(file: GgufFile, name: str | None, placement: Placement) -> GgufFile:
+    """The file to load, for `llm_quant` of this `name`."""
     if name is None:
         return file
     if kinds := {info.kind for info in file.tensors.values()} - {Kind.F32, Kind.F16, Kind.BF16}:
         raise file.error(f"it is {min(kinds).name} already; --llm-quant takes an F16, BF16 or F32 model")
-    placement = place(settings, ["llm"])["llm"]
     if placement.device.startswith("npu"):
         _log.warning("warning: on an NPU, --llm-quant %s saves memory and not time: F16 is as fast or faster", name)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from omni_pipeline.settings import Settings
 from omni_pipeline.weights.cache import derived
 from omni_pipeline.weights.gguf_file import GgufFile, write_gguf
 
@@ -16,6 +17,11 @@ _FORMAT_VERSION = 1
 
 def loadable_tts(official: GgufFile) -> GgufFile:
     return GgufFile(derived(official.path, "tts.gguf", _FORMAT_VERSION, partial(_write, official)), official.path)
+
+
+def tts_settings(settings: Settings) -> Settings:
+    """The settings as a decoder is to read them when it runs the TTS."""
+    return settings.changed({"context": 0, "gpu_layers": settings.tts_gpu_layers, "kv_cache": "f16"})
 
 
 def _write(official: GgufFile, path: Path) -> None:

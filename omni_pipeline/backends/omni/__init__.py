@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from omni_pipeline.backends.builtin.tts_file import loadable_tts
+from omni_pipeline.backends.builtin.tts_file import loadable_tts, tts_settings
 from omni_pipeline.backends.omni.build import find_build
 from omni_pipeline.backends.omni.decoder import OmniDecoder
 from omni_pipeline.backends.omni.encoders import OmniAudio, OmniVision
@@ -13,6 +13,7 @@ from omni_pipeline.backends.omni.token2wav import OmniFlow, OmniVocoder
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
+from omni_pipeline.weights.gguf_file import GgufFile
 
 
 class OmniBackend:
@@ -32,12 +33,12 @@ class OmniBackend:
     def audio(self, bundle: Bundle, placement: Placement) -> OmniAudio:
         return OmniAudio(self._library, bundle["audio"], placement)
 
-    def llm(self, bundle: Bundle, placement: Placement) -> OmniDecoder:
-        return OmniDecoder(self._library, bundle.llm, placement, self._settings)
+    def llm(self, file: GgufFile, placement: Placement) -> tuple[OmniDecoder, OmniDecoder]:
+        decoder = OmniDecoder(self._library, file, placement, self._settings)
+        return decoder, decoder  # the shim tokenizes through the same handle
 
     def tts(self, bundle: Bundle, placement: Placement) -> OmniDecoder:
-        own = {"context": 0, "gpu_layers": self._settings.tts_gpu_layers, "kv_cache": "f16"}
-        return OmniDecoder(self._library, loadable_tts(bundle["tts"]), placement, self._settings.changed(own))
+        return OmniDecoder(self._library, loadable_tts(bundle["tts"]), placement, tts_settings(self._settings))
 
     def flow(self, bundle: Bundle, placement: Placement) -> OmniFlow:
         return OmniFlow(self._library, bundle, placement)

@@ -14,7 +14,7 @@ from omni_pipeline.backends.tags import Tags
 from omni_pipeline.devices.ggml import check_arrived, check_loadable, check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.llm.sampling import finite
+from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, generate_on_host, input_rows
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
@@ -22,11 +22,13 @@ from omni_pipeline.weights.gguf_file import GgufFile
 
 class OmniDecoder(Module):
     def __init__(self, library: Library, file: GgufFile, placement: Placement, settings: Settings) -> None:
+        self.seats = 1
         self._file = file
+        self._length = 0
         self._tokens, self._width = file.expect("token_embd.weight", -1, -1)
         self.capacity = settings.context or int(file.key(f"{file.key('general.architecture')}.context_length"))
         device, layers, flash_attention = placement.device, settings.gpu_layers, settings.flash_attention
-        self._nan_cause = nan_cause(device, flash_attention)
+        self.nan_cause = nan_cause(device, flash_attention)
         check_loadable(file, device, layers, flash_attention, settings.kv_cache)
         cache = self.capacity, settings.micro_batch, GGMLQuantizationType[settings.kv_cache.upper()]
         super().__init__(library, "decoder", placement, file.path, *cache, layers, flash_attention)
@@ -50,26 +52,29 @@ class OmniDecoder(Module):
         self._call("tokenize", data, len(data), tokens, byref(count))
         return [int(token) for token in tokens[: count.value]]
 
-    def embed(self, tokens: Sequence[int]) -> Floats:
-        return self._file.rows("token_embd.weight", tokens)
+    def step(self, feeds: Sequence[Feed]) -> list[Output]:
+        (feed,) = feeds
+        self._call("feed", input_rows(self._file, feed.positions).astype(np.float32), feed.logits, feed.hidden)
+        self._length += len(feed.positions)
+        logits = self._read("logits", self._tokens) if feed.logits else NOT_ASKED
+        hidden = self._read("hidden", self._width) if feed.hidden else NOT_ASKED
+        return [Output(logits, hidden)]
 
-    def feed(self, rows: Floats, *, logits: bool = True, hidden: bool = False) -> None:
-        if len(rows):
-            self._call("feed", np.ascontiguousarray(rows, np.float32), logits, hidden)
+    def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
+        return generate_on_host(self, generations)
 
-    def logits(self) -> Floats:
-        return self._read("logits", self._tokens)
+    def length(self, seat: int) -> int:
+        return self._length
 
-    def hidden(self) -> Floats:
-        return self._read("hidden", self._width)
-
-    def forget(self, first: int, count: int) -> None:
+    def forget(self, seat: int, first: int, count: int) -> None:
         self._call("forget", first, count)
+        self._length -= count
 
-    def reset(self) -> None:
+    def clear(self, seat: int) -> None:
         self._call("reset")
+        self._length = 0
 
     def _read(self, name: str, size: int) -> Floats:
         values = np.empty(size, np.float32)
         self._call(name, values)
-        return finite(values, f"the decoder's {name}", self._nan_cause) if self._nan_cause else values
+        return values

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from omni_pipeline.backends import omni_stages
 from omni_pipeline.backends.omni.build import GGML_VERSION, REVISION, Build, find_build, holds_tree, tree_root
 from omni_pipeline.backends.omni.library import Library
 from omni_pipeline.errors import OmniError
@@ -18,8 +17,8 @@ _PATIENCE_S = 120
 
 
 def has_build(settings: Settings) -> bool:
-    """Whether the user has asked for a build, or put a tree in the default place."""
-    return bool(settings.omni_root or settings.omni_build or omni_stages(settings)) or holds_tree(tree_root(settings))
+    """Whether the user has named a build, or put a tree in the default place."""
+    return bool(settings.omni_root or settings.omni_build) or holds_tree(tree_root(settings))
 
 
 def report_build(settings: Settings) -> dict[str, str]:

@@ -112,7 +112,7 @@ def check_omni(settings: Settings, needed: bool) -> Iterator[Finding]:
     from omni_pipeline.backends.omni.build import find_build
     from omni_pipeline.backends.omni.report import has_build, report_build
 
-    if not has_build(settings):
+    if not (needed or has_build(settings)):
         return
     try:
         yield ok("llama.cpp-omni", "; ".join(f"{name}: {value}" for name, value in report_build(settings).items()))

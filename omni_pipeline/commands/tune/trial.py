@@ -16,7 +16,7 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.perf.analysis import Analysis, analyse
 from omni_pipeline.perf.reading import read_report
 from omni_pipeline.recorder.destination import TRANSCRIPT
-from omni_pipeline.settings import CONFIG_VERSION, Settings
+from omni_pipeline.settings.schema import CONFIG_VERSION, Settings
 from omni_pipeline.settings.loading import VARIABLES, flatten
 
 

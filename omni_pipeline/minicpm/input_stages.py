@@ -1,0 +1,139 @@
+"""The modules and stages that turn pictures and sound into embeddings for the LLM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.inputs import Clip, Opening, Request, Step, Still
+from omni_pipeline.llm.history import check_fit
+from omni_pipeline.llm.sampling import finite
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.hearing import EMBEDDING_SAMPLES, Hearing
+from omni_pipeline.minicpm.interfaces import Backend, close_network
+from omni_pipeline.minicpm.sight import Seen, Sight
+from omni_pipeline.runtime.batch import alone
+from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.runtime.stage import Lap, Module, Stage
+
+
+@dataclass(frozen=True)
+class Sounds:
+    """An input, with the embeddings of each of its clips. An opening's clip is its reference voice."""
+
+    source: Opening | Step | Request
+    embeddings: Sequence[Floats]
+
+
+class VpmModule(Module):
+    def __init__(self, backend: Backend, bundle: Bundle, placement: Placement) -> None:
+        self._encoder = backend.vision(bundle, placement)
+        self.sight = Sight(bundle["vision"], self._encoder)
+
+    def warm_up(self) -> None:
+        # A full-size picture takes seconds on a CPU, and a small one touches the same weights.
+        (tile,) = self.sight.tiles(np.zeros((1, 1, 3), np.uint8), 1)
+        self.sight.encode(tile.crop((0, 0, 4 * self.sight.patch, 4 * self.sight.patch)))
+
+    def new_stage(self, opening: Opening, seat: int) -> Stage:
+        return VpmStage(self.sight)
+
+    def close(self) -> None:
+        close_network(self._encoder)
+
+
+class VpmStage(Stage):
+    def __init__(self, sight: Sight) -> None:
+        self._sight = sight
+
+    def process(self, item: Opening | Step | Request) -> Iterator[object]:
+        seen = []
+        for still in self._stills(item):
+            tiles = []
+            for tile in self._sight.tiles(still.picture, still.max_slices):
+                tiles.append(finite(self._sight.encode(tile), "the VPM's output"))
+                yield Lap("tile")
+            columns, _ = self._sight.grid(still.picture, still.max_slices)
+            seen.append(Seen(tiles, columns))
+        yield seen
+
+    def _stills(self, item: Opening | Step | Request) -> list[Still]:
+        if isinstance(item, Opening):
+            return []
+        if isinstance(item, Step):
+            return [Still(picture, item.max_slices or item.settings.max_slices) for picture in item.pictures]
+        stills = [part for part in item.parts() if isinstance(part, Still)]
+        check_fit(len(stills) * self._sight.queries, item.settings.context)
+        return stills
+
+
+class ApmModule(Module):
+    def __init__(self, backend: Backend, bundle: Bundle, placement: Placement) -> None:
+        self._file = bundle["audio"]
+        self._encoder = backend.audio(bundle, placement)
+        self._references: dict[bytes, Floats] = {}
+
+    def hearing(self, seat: int) -> Hearing:
+        return Hearing(self._file, self._encoder, seat)
+
+    def warm_up(self) -> None:
+        hearing = self.hearing(0)
+        for _ in range(2):  # the first chunk has a shape of its own
+            alone(hearing.second(np.zeros(INPUT_RATE, np.float32)))
+
+    def new_stage(self, opening: Opening, seat: int) -> Stage:
+        return ApmStage(self.hearing(seat), self._references)
+
+    def close(self) -> None:
+        close_network(self._encoder)
+
+
+class ApmStage(Stage):
+    def __init__(self, hearing: Hearing, references: dict[bytes, Floats]) -> None:
+        """`references` has the last reference voice's embeddings, by its samples: most conversations share it."""
+        self._hearing = hearing
+        self._references = references
+
+    def process(self, item: Opening | Step | Request) -> Iterator[object]:
+        if isinstance(item, Step):
+            _, embeddings = yield from self._hearing.second(item.sound)
+            yield Sounds(item, [finite(embeddings, "the APM's output")])
+        elif isinstance(item, Request):
+            yield from self._request(item)
+        else:
+            yield Sounds(item, [] if item.reference is None else [self._reference(item.reference)])
+
+    def _reference(self, samples: Floats) -> Floats:
+        key = samples.astype(np.float32).tobytes()
+        if key not in self._references:
+            self._references.clear()
+            self._references[key] = self._clip(samples)
+        return self._references[key]
+
+    def _request(self, request: Request) -> Iterator[Lap | Sounds]:
+        samples = sum(len(part.samples) for part in request.parts() if isinstance(part, Clip))
+        check_fit(samples // EMBEDDING_SAMPLES, request.settings.context)
+        embeddings = []
+        for _, parts in request.messages:
+            clips = [part for part in parts if isinstance(part, Clip)]
+            track = iter(self._track([clip.samples for clip in clips if clip.in_video]))
+            for clip in clips:
+                embeddings.append(next(track) if clip.in_video else self._clip(clip.samples))
+                yield Lap("clip")
+        yield Sounds(request, embeddings)
+
+    def _track(self, seconds: list[Floats]) -> list[Floats]:
+        """A video's sound is encoded whole, and then shared out among its seconds."""
+        if not seconds:
+            return []
+        whole = np.concatenate(seconds)
+        embeddings = self._clip(np.pad(whole, (0, -len(whole) % EMBEDDING_SAMPLES)))
+        ends = np.cumsum([len(second) for second in seconds])
+        return np.split(embeddings, ends[:-1] // EMBEDDING_SAMPLES)
+
+    def _clip(self, samples: Floats) -> Floats:
+        _, embeddings = self._hearing.clip(samples.astype(np.float32))
+        return finite(embeddings, "the APM's output")
