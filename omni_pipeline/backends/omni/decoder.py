@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from omni_pipeline.backends.omni.library import Library, Module
+from omni_pipeline.backends.omni.library import Library, ShimObject
 from omni_pipeline.backends.tags import Tags
 from omni_pipeline.devices.ggml import check_arrived, check_loadable, check_splits, nan_cause
 from omni_pipeline.errors import OmniError
@@ -20,7 +20,7 @@ from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
 
 
-class OmniDecoder(Module):
+class OmniDecoder(ShimObject):
     def __init__(self, library: Library, file: GgufFile, placement: Placement, settings: Settings) -> None:
         self.seats = 1
         self._file = file

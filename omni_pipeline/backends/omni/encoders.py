@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from omni_pipeline.backends.omni.library import Library, Module, require_only_seat
+from omni_pipeline.backends.omni.library import Library, ShimObject, require_only_seat
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.interfaces import AudioChunk
@@ -18,7 +18,7 @@ _CHUNK_FRAMES = 100
 _CHUNK_EMBEDDINGS = 10
 
 
-class OmniVision(Module):
+class OmniVision(ShimObject):
     def __init__(self, library: Library, file: GgufFile, placement: Placement) -> None:
         self._shape = file.expect("resampler.query", -1, -1)
         self._longest = _MOST_PATCHES * int(file.key("clip.vision.patch_size"))
@@ -32,7 +32,7 @@ class OmniVision(Module):
         return embeddings
 
 
-class OmniAudio(Module):
+class OmniAudio(ShimObject):
     """The build's APM, with one seat. It gets whole seconds, since its graph has one length and no mask."""
 
     def __init__(self, library: Library, file: GgufFile, placement: Placement) -> None:

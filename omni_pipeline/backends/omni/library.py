@@ -114,7 +114,7 @@ def require_only_seat(seat: int) -> None:
         raise OmniError(f"the omni backend has one seat, and was asked for seat {seat}")
 
 
-class Module:
+class ShimObject:
     """One of the shim's objects. Close it on the thread that opened it."""
 
     def __init__(self, library: Library, kind: str, placement: Placement, path: Path, *more: object) -> None:

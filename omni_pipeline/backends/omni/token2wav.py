@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from omni_pipeline.backends.omni.library import Library, Module, require_only_seat
+from omni_pipeline.backends.omni.library import Library, ShimObject, require_only_seat
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import END_CODE, MEL_BINS, Bundle
@@ -25,7 +25,7 @@ def _require_official_size(file: GgufFile, tensor: str) -> None:
         raise file.error(f"llama.cpp-omni runs Token2Wav only at the official width of {_WIDTH}, not {width}")
 
 
-class OmniFlow(Module):
+class OmniFlow(ShimObject):
     """The build's flow, with one seat."""
 
     def __init__(self, library: Library, bundle: Bundle, placement: Placement) -> None:
@@ -73,7 +73,7 @@ class OmniFlow(Module):
             self._fresh = True
 
 
-class OmniVocoder(Module):
+class OmniVocoder(ShimObject):
     def __init__(self, library: Library, file: GgufFile, placement: Placement) -> None:
         _require_official_size(file, "conv_pre.weight")
         super().__init__(library, "vocoder", placement, file.path)
