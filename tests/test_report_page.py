@@ -1,13 +1,14 @@
 import shutil
 from string import Formatter
 
+import pytest
 from helpers import unavailable
 from playwright.sync_api import sync_playwright
 from reports import analyze, changed, own_report, save
 
 from omni_pipeline.perf.occupancy import depths, stays
 from omni_pipeline.perf.reading import read_report
-from omni_pipeline.perf.show.words import LANGUAGES
+from omni_pipeline.perf.show.wording import LANGUAGES
 
 MARKUP = "</title></svg><script>document.title='run'</script><img src=a.png>|[x](y)\x1b[2J"
 
@@ -17,6 +18,7 @@ def marked_up():
     return changed(own_report(), dict.fromkeys(places, MARKUP) | {"omni_pipeline.status": "failed"})
 
 
+@pytest.mark.slow
 def test_in_a_browser_the_page_draws_the_run_fetches_nothing_and_shows_text_as_text(cli, tmp_path):
     chromium = shutil.which("chromium") or unavailable("needs chromium")
     analyze(cli, tmp_path, marked_up(), "--html", tmp_path / "page.html")

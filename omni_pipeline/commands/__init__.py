@@ -61,11 +61,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         print(f"error: {one_line(str(error))}", file=sys.stderr)
         if isinstance(error, StalledError):
-            _leave(1)
+            exit_now(1)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
-        exit_now(signal.SIGINT)
+        exit_now(128 + signal.SIGINT)
 
 
 def serve_main() -> int:
@@ -87,12 +87,8 @@ def _show_logs(verbose: bool) -> None:
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
 
 
-def exit_now(signal_number: int) -> NoReturn:
-    _leave(128 + signal_number)
-
-
-def _leave(code: int) -> NoReturn:
-    """Leave without waiting for stage threads, which may be seconds deep in native code."""
+def exit_now(code: int) -> NoReturn:
+    """Leave without waiting for threads, which may be loading a model or seconds deep in native code."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

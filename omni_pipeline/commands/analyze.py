@@ -7,19 +7,20 @@ import gc
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.perf.analysis import Analysis, analyse
 from omni_pipeline.perf.compare import compare
-from omni_pipeline.perf.limits import EXIT_CODE, LIMITS, broken_limits
 from omni_pipeline.perf.reading import TIMING_NAME, read_report, report_in
-from omni_pipeline.perf.show.blocks import Block, as_html, as_markdown, as_text
+from omni_pipeline.perf.remarks import LIMIT_EXIT_CODE, LIMITS, broken_limits
+from omni_pipeline.perf.show.blocks import PageBlock, as_html, as_markdown, as_text
 from omni_pipeline.perf.show.comparison_page import comparison_blocks
 from omni_pipeline.perf.show.data import comparison_data, run_data
 from omni_pipeline.perf.show.run_page import html_blocks, text_blocks
-from omni_pipeline.perf.show.words import LANGUAGES, Words
+from omni_pipeline.perf.show.wording import LANGUAGES, Wording
 
 _FORMATS = {"md": "Markdown", "json": "JSON", "html": "one self-contained page, with pictures"}
 
@@ -28,15 +29,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     run_help = "a perf_report.json, a stage_timing.jsonl, a run's folder or a folder of runs; give two to compare them"
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=run_help)
     parser.add_argument("--vs", type=Path, nargs="+", metavar="RUN", help="compare the runs before it with these")
-    parser.add_argument(
-        "--allow-unlike", action="store_true", help="compare unlike engines or workloads, with a warning"
-    )
+    unlike_help = "compare unlike engines or workloads, with a warning"
+    parser.add_argument("--allow-unlike", action="store_true", help=unlike_help)
     parser.add_argument("--interval-ms", type=int, metavar="N", help="the checks' bound (default: the run's interval)")
     parser.add_argument("--frames", type=int, metavar="N", help="frames expected, for a report that does not say")
     parser.add_argument("--lang", choices=LANGUAGES, default="en")
     for name, text in _FORMATS.items():
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"also write {text}")
-    group = parser.add_argument_group(f"limits (breaking one gives exit code {EXIT_CODE})")
+    group = parser.add_argument_group(f"limits (breaking one gives exit code {LIMIT_EXIT_CODE})")
     group.add_argument("--strict", action="store_true", help="fail on any warning")
     for flag, text in LIMITS.items():
         group.add_argument(flag, dest=flag, type=_limit, metavar="X", help=text)
@@ -54,28 +54,29 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _analyse(args: argparse.Namespace, sides: Sequence[Sequence[Analysis]]) -> int:
-    say, outputs = Words(args.lang), _outputs(args, [run.report.path for side in sides for run in side])
+    _check_outputs(args, [run.report.path for side in sides for run in side])
+    say = Wording(args.lang)
     limits = {flag: limit for flag in LIMITS if (limit := getattr(args, flag)) is not None}
     broken = [found for run in sides[-1] for found in broken_limits(run, limits, args.strict)]
     if len(sides) == 2:
         comparison = compare(sides[0], sides[1], args.allow_unlike)
         blocks = list(comparison_blocks(comparison, broken, say))
-        _write(outputs, args.lang, blocks, lambda: blocks, lambda: comparison_data(comparison, broken, say))
-        return EXIT_CODE * bool(broken)
+        _show(args, blocks, page=blocks, data=comparison_data(comparison, broken, say))
+        return LIMIT_EXIT_CODE if broken else 0
     analysis, *others = sides[0]
     if others:
         raise OmniError(f"{args.runs[0]} holds {len(sides[0])} runs: name one, or a second set to compare them with")
-    parts = analysis, broken, say
-    _write(outputs, args.lang, text_blocks(*parts), lambda: html_blocks(*parts), lambda: run_data(*parts))
-    return EXIT_CODE if broken else analysis.upstream.exit_code if analysis.upstream else 0
+    blocks = list(text_blocks(analysis, broken, say))
+    _show(args, blocks, page=html_blocks(analysis, broken, say), data=run_data(analysis, broken, say))
+    if broken:
+        return LIMIT_EXIT_CODE
+    return analysis.upstream.exit_code if analysis.upstream else 0
 
 
 def _limit(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"should be a number, 0 or more, not {text!r}")
 
 
@@ -92,7 +93,7 @@ def _runs_in(path: Path) -> list[Path]:
     return [*filter(report_in, members)] or [member for member in members if member.suffix in (".json", ".jsonl")]
 
 
-def _outputs(args: argparse.Namespace, inputs: Sequence[Path]) -> dict[str, Path]:
+def _check_outputs(args: argparse.Namespace, inputs: Sequence[Path]) -> None:
     outputs = {name: path for name in _FORMATS if (path := getattr(args, name))}
     read = [file for path in inputs for file in (path, path.with_name(TIMING_NAME)) if file.exists()]
     if len({path.resolve() for path in outputs.values()}) < len(outputs):
@@ -100,26 +101,22 @@ def _outputs(args: argparse.Namespace, inputs: Sequence[Path]) -> dict[str, Path
     for name, path in outputs.items():
         if path.exists() and any(map(path.samefile, read)):
             raise OmniError(f"--{name} {path} is an input, and would be overwritten")
-    return outputs
 
 
-def _write(
-    outputs: Mapping[str, Path],
-    language: str,
-    blocks: Sequence[Block],
-    page: Callable[[], Sequence[Block]],
-    data: Callable[[], object],
-) -> None:
-    renderers = {
-        "md": lambda: as_markdown(blocks),
-        "json": lambda: json.dumps(data(), indent=2) + "\n",
-        "html": lambda: as_html(page(), language),
-    }
-    for name, path in outputs.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(renderers[name](), encoding="utf-8")
-        except OSError as error:
-            raise OmniError(f"cannot write {path}: {error.strerror}") from None
+def _show(args: argparse.Namespace, blocks: Sequence[PageBlock], page: Iterable[PageBlock], data: object) -> None:
+    if args.md:
+        _write(args.md, as_markdown(blocks))
+    if args.json:
+        _write(args.json, json.dumps(data, indent=2) + "\n")
+    if args.html:
+        _write(args.html, as_html(list(page), args.lang))
     encoding = sys.stdout.encoding or "utf-8"
     print(as_text(blocks).encode(encoding, "replace").decode(encoding), end="")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise OmniError(f"cannot write {path}: {error.strerror}") from None

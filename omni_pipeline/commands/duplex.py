@@ -14,22 +14,21 @@ from pathlib import Path
 
 import numpy as np
 
+from omni_pipeline import Conversation, Engine, OmniError, Settings, open_engine
 from omni_pipeline.commands import exit_now
 from omni_pipeline.commands.options import add_settings, read_settings, whole_number
 from omni_pipeline.commands.view import View, dropped, notice, print_engine, progress
 from omni_pipeline.devices.peaks import watch_devices
-from omni_pipeline.engine.conversation import Conversation
-from omni_pipeline.engine.engine import Engine, open_engine
-from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame
 from omni_pipeline.media.microphone import Microphone
 from omni_pipeline.media.recording import NumberedFrames, Recording
+from omni_pipeline.perf.reading import REPORT_NAME
 from omni_pipeline.perf.summary import summary_lines
 from omni_pipeline.recipes import find_model
 from omni_pipeline.recipes.lite import Lite, ignored_settings
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.recipes.text import TextModel
-from omni_pipeline.recorder.destination import REPORT, Destination
+from omni_pipeline.recorder.destination import Destination
 from omni_pipeline.recorder.recorder import Recorder
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.text import one_line
@@ -48,7 +47,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     pace = "time between seconds of input (default: 1000; 0: unpaced)"
     parser.add_argument("--stream-interval", type=whole_number, default=1000, metavar="MS", help=pace)
     parser.add_argument("-o", "--output", type=Path, default=Path("output"), metavar="DIR", help="default: output")
-    parser.add_argument("--out-json", type=Path, metavar="FILE", help=f"default: DIR/{REPORT}")
+    parser.add_argument("--out-json", type=Path, metavar="FILE", help=f"default: DIR/{REPORT_NAME}")
     add_settings(parser)
 
 
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     source = _open_source(args, pictures="vpm" in model.stages)
     model.check()  # every file, though the VPM is not loaded for an input without pictures
     inputs = [path for path in (args.input, args.image, settings.ref_audio) if path]
-    destination = Destination(args.output, args.out_json or args.output / REPORT, inputs)
+    destination = Destination(args.output, args.out_json or args.output / REPORT_NAME, inputs)
     for text in _notices(model, source):
         notice(text)
     with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
@@ -68,13 +67,14 @@ def run(args: argparse.Namespace) -> int:
         signals = _converse(engine, source, destination, args)
         if signals and not args.mic:
             _summarise(destination)
-            exit_now(signals[0])
+            exit_now(128 + signals[0])
     _summarise(destination)  # it reads the whole report, so the models' memory is freed first
     return 0
 
 
 def _summarise(destination: Destination) -> None:
-    print(*map(one_line, [*summary_lines(destination.report), f"files in {destination.folder}"]), sep="\n")
+    for line in [*summary_lines(destination.report), f"files in {destination.folder}"]:
+        print(one_line(line))
 
 
 def _open_source(args: argparse.Namespace, pictures: bool) -> Source:
@@ -109,7 +109,7 @@ def _converse(engine: Engine, source: Source, destination: Destination, args: ar
     outcome: dict[str, object] = {"status": "interrupted"}
     with engine.start(spans.append) as conversation, _stop_on_signal(conversation) as signals:
         recorder = Recorder(engine, destination, args.stream_interval, spans)
-        view = View(engine.describe(), recorder.ledger, conversation.queue_fill, engine.settings.t2w_profile)
+        view = View(engine.describe(), recorder.ledger, conversation.queue_fill, profile=engine.settings.t2w_profile)
         try:
             with ExitStack() as stack:
                 devices = (stage["device"] for stage in engine.describe()["stages"].values())
@@ -144,12 +144,10 @@ def _feed(
         conversation.play(stack.enter_context(source), interval_ms=None)
         print("Talk now; Ctrl-C ends the conversation.", flush=True)
         return {"input": {"name": "microphone", "digest": None}}
-    described = {
-        "input": {"name": str(args.test[0] if args.test else args.input or "built-in"), "digest": source.digest()},
-        "frames_expected": math.ceil(
-            round((source.seconds + args.tail) * INPUT_RATE) / engine.describe()["frame_samples"]
-        ),
-    }
+    name = args.test[0] if args.test else args.input or "built-in"
+    samples = round((source.seconds + args.tail) * INPUT_RATE)
+    frames = math.ceil(samples / engine.describe()["frame_samples"])
+    described = {"input": {"name": str(name), "digest": source.digest()}, "frames_expected": frames}
     silence = itertools.repeat(Frame(np.zeros(INPUT_RATE, np.float32)), args.tail)
     # For MiniCPM-o, perf-duplex's input is a fixed workload: it gets no extra frames to finish a reply.
     fixed = args.test and engine.settings.model
@@ -167,8 +165,10 @@ def _stop_on_signal(conversation: Conversation) -> Iterator[list[int]]:
         # The handler may have cut into code that holds a queue's lock, so it takes none itself.
         threading.Thread(target=conversation.close, daemon=True).start()
 
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
-    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield received
     finally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,18 @@ from omni_pipeline.settings.loading import Choice, load_settings
 
 
 class _Choose(argparse.Action):
-    """Notes which flag set which setting, so that a refusal can name both."""
-
-    def __init__(self, *args: Any, names: Sequence[str] = (), **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._names = names
+    """Notes which flag set which setting, so that a refusal can name both. `const` holds the settings' names."""
 
     def __call__(self, parser: argparse.ArgumentParser, args: Any, value: Any, flag: str | None = None) -> None:
-        names = self._names
-        if not names:
+        names = self.const
+        if self.nargs == 0:  # a --no-... flag
+            value = False
+        elif not names:  # --set
             name, equals, value = value.partition("=")
             if not equals:
                 parser.error(f"{flag} takes NAME=VALUE, not {name!r}")
             names = [name.strip()]
-        args.choices = [
-            *args.choices,
-            *(Choice(name, self.const if self.nargs == 0 else value, str(flag)) for name in names),
-        ]
+        args.choices = [*args.choices, *(Choice(name, value, str(flag)) for name in names)]
 
 
 def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True) -> None:
@@ -36,8 +30,8 @@ def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True) 
     parser.set_defaults(choices=[])
 
     def flag(flags: str, names: str, metavar: str | None, text: str) -> None:
-        shape: dict[str, Any] = {"metavar": metavar} if metavar else {"nargs": 0, "const": False}
-        group.add_argument(*flags.split(), action=_Choose, names=names.split(), dest="choices", help=text, **shape)
+        shape: dict[str, Any] = {"metavar": metavar} if metavar else {"nargs": 0}
+        group.add_argument(*flags.split(), action=_Choose, const=names.split(), dest="choices", help=text, **shape)
 
     group.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
     flag("-m --model", "model", "LLM.gguf", "MiniCPM-o's LLM file or its folder; the other files are found beside it")

@@ -15,11 +15,11 @@ from typing import NoReturn
 
 from fastapi import FastAPI
 
+from omni_pipeline import Engine, OmniError, Settings, open_engine
+from omni_pipeline.commands import exit_now
 from omni_pipeline.commands.options import add_settings, whole_number
 from omni_pipeline.commands.view import notice, print_engine, progress
 from omni_pipeline.devices.choice import is_fitted
-from omni_pipeline.engine.engine import Engine, open_engine
-from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.recipes import find_model
 from omni_pipeline.server.access import Access, is_loopback
@@ -28,7 +28,6 @@ from omni_pipeline.server.errors import error_body
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.replicas import open_replicas
 from omni_pipeline.server.running import listen, serve
-from omni_pipeline.settings import Settings
 from omni_pipeline.settings.loading import VARIABLES, Choice, load_settings
 
 _LLAMA_FLAGS = {
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     access = _access(args, settings)
     listener = listen(_address(args.host, access), args.port)
     address, port = listener.getsockname()[:2]
-    url = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
+    url = f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
     print(f"listening on {url}", flush=True)
 
     def load() -> Engine:
@@ -82,15 +81,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _serve_and_exit(app: FastAPI, host: Host, listener: socket.socket, verbose: bool) -> NoReturn:
-    """A normal exit would wait for threads that may be loading a model, or stuck in one."""
+    """Serve, and exit from inside the loop, whose closing would wait for threads that may be stuck."""
     await serve(app, host, listener)
     if host.failure:
         if verbose:
             traceback.print_exception(host.failure)
         print(f"error: {error_body(host.failure)['message']}", file=sys.stderr)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(1 if host.failure else 0)
+    exit_now(1 if host.failure else 0)
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -111,7 +108,9 @@ def _access(args: argparse.Namespace, settings: Settings) -> Access:
     for folder in extra:
         if not folder.is_dir():
             raise OmniError(f"{folder} is named as a folder that clients may use, but is not a folder")
-    usual = [Path(tempfile.gettempdir()), Path.cwd(), *([Bundle(settings.model).folder] if settings.model else [])]
+    usual = [Path(tempfile.gettempdir()), Path.cwd()]
+    if settings.model:
+        usual.append(Bundle(settings.model).folder)
     # A service often starts in /, which would allow everything.
     roots = [*(folder for folder in usual if folder.resolve() != Path("/")), *extra]
     remote = os.environ.get("OMNI_SERVER_ALLOW_REMOTE", "").lower() or "0"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -13,7 +13,8 @@ from rich.text import Text
 
 from omni_pipeline.engine.overload import overload_notice
 from omni_pipeline.events import INPUT_RATE, Decision, Dropped, Heard, Speech
-from omni_pipeline.recorder.ledger import Ledger, Record
+from omni_pipeline.perf.report import Record
+from omni_pipeline.recorder.ledger import Ledger
 from omni_pipeline.runtime.placement import format_cpus
 from omni_pipeline.runtime.stage import Event, Interrupted
 from omni_pipeline.text import one_line
@@ -31,9 +32,14 @@ def progress(text: str) -> None:
         print(f"\x1b[K{text} ...", end="\r", file=sys.stderr)
 
 
-def print_engine(engine: Mapping[str, Any]) -> None:
+def clear_progress() -> None:
+    if sys.stderr.isatty():
+        print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def print_engine(engine: Record) -> None:
     facts = "; ".join(f"{name}: {value}" for name, value in engine["facts"].items())
-    print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+    clear_progress()
     print(one_line(f"engine {engine['engine']}, ready in {engine['load_s']:.1f} s ({facts})"))
     for name, stage in engine["stages"].items():
         pinned = f", CPUs {format_cpus(stage['cpus'])}" if stage["cpus"] else ""
@@ -45,26 +51,27 @@ def dropped(ledger: Ledger) -> str:
 
 
 class View:
-    """Finished turns scroll by as lines. On a terminal, the open one and the gauges stand below them."""
+    """Prints finished turns as lines. On a terminal, the open one and the gauges stand below them."""
 
-    def __init__(self, engine: Mapping[str, Any], ledger: Ledger, fill: Callable[[], dict[str, int]], profile: bool):
-        self._ledger, self._fill, self._profile = ledger, fill, profile
-        self._depths = {name: stage["queue"] for name, stage in engine["stages"].items()}
-        self._frame_s, self._rate = engine["frame_samples"] / INPUT_RATE, engine["output_rate"]
+    def __init__(self, engine: Record, ledger: Ledger, fill: Callable[[], dict[str, int]], *, profile: bool) -> None:
+        self._engine = engine
+        self._ledger = ledger
+        self._fill = fill
+        self._profile = profile
         self._console = Console(markup=False, emoji=False, highlight=False) if sys.stdout.isatty() else None
-        self._state, self._seconds, self._turn, self._text = "listen", 0.0, -1, ""
+        self._latest = Decision(frame=0, state="listen")
+        self._text = ""  # of the open turn
+        self._seconds = 0.0  # of input, up to the latest decision
         self._told: set[str] = set()
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._end_turn)
             if self._console:
-                with Live(console=self._console, get_renderable=self._panel, refresh_per_second=5, transient=True):
-                    yield
-            else:
-                yield
-        finally:
-            self._end_turn()
+                live = Live(console=self._console, get_renderable=self._panel, refresh_per_second=5, transient=True)
+                stack.enter_context(live)
+            yield
 
     def event(self, event: Event, record: Record | None) -> None:
         if isinstance(event, Decision):
@@ -82,18 +89,23 @@ class View:
             self._line(f"token2wav for frame {event.frame}: {times}, {record['duration_s']:.2f} s of speech")
 
     def _decision(self, event: Decision) -> None:
-        if event.turn != self._turn:
+        if event.turn != self._latest.turn:
             self._end_turn()
-        changed = event.state != self._state or event.frame == 1
-        self._state, self._turn, self._seconds = event.state, event.turn, event.frame * self._frame_s
+        changed = event.state != self._latest.state or event.frame == 1
+        self._latest = event
+        self._seconds = event.frame * (self._engine["frame_samples"] / INPUT_RATE)
         self._text += event.text
-        if not self._console and (changed or self._frame_s >= 1):
-            self._line(f"{event.state} {event.text.strip() if self._frame_s >= 1 else ''}".rstrip())
+        if self._console:
+            return
+        if self._engine["frame_samples"] >= INPUT_RATE:
+            self._line(f"{event.state} {event.text.strip()}".rstrip())
+        elif changed:  # frames shorter than a second are too many for a line each
+            self._line(event.state)
 
     def _end_turn(self) -> None:
-        text, self._text = self._text.strip(), ""
-        if text:
+        if text := self._text.strip():
             self._line(f"assistant: {text}")
+        self._text = ""
 
     def _line(self, text: str) -> None:
         line = f"{self._seconds:6.1f} s  {one_line(text)}"
@@ -103,15 +115,14 @@ class View:
             print(line, flush=True)
 
     def _panel(self) -> Group:
-        speech_ms = 1000 * self._ledger.samples_made / self._rate
+        speech_ms = 1000 * self._ledger.samples_made / self._engine["output_rate"]
         rtf = f"{self._ledger.compute_ms / speech_ms:.2f}" if speech_ms else "-"
-        status = Text.assemble(
-            (f" {self._state:6} ", _STYLES[self._state]), f" {self._seconds:.1f} s   compute RTF {rtf}"
-        )
+        state = self._latest.state
+        status = Text.assemble((f" {state:6} ", _STYLES[state]), f" {self._seconds:.1f} s   compute RTF {rtf}")
         if self._told:
             status.append(f"   {dropped(self._ledger)}", "bold red")
         gauges = []
         for name, count in self._fill().items():
-            filled = min(-(-_BAR * count // self._depths[name]), _BAR)
+            filled = min(math.ceil(_BAR * count / self._engine["stages"][name]["queue"]), _BAR)
             gauges.append(f"{name} {'#' * filled:.<{_BAR}} {count}")
         return Group(Text(one_line(self._text)[-400:].strip(), "green"), status, Text("  ".join(gauges), "dim"))

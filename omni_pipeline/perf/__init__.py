@@ -1,1 +1,1 @@
-"""Writing and reading performance reports. Only the writers need more than the standard library."""
+"""Reads a run's files and says where its time went. It uses the standard library alone, to run from a bare clone."""

@@ -6,10 +6,10 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from omni_pipeline.perf.analysis import Analysis
-from omni_pipeline.perf.findings import Finding, finding
+from omni_pipeline.perf.remarks import Remark
 from omni_pipeline.perf.report import Report
 
-_DEEP_QUEUE = 16
+DEEP_QUEUE = 16
 _BLOCKED_SHARE = 0.1  # of the LLM's own compute, from which its waiting is worth a change
 _MOST_THREADS = 32
 _LITE_MOVABLE = ("apm", "llm")
@@ -26,41 +26,43 @@ class Advice(NamedTuple):
     stage: str | None  # None: nothing was measured
     load: float | None
     setting: str
-    reason: Finding
+    reason: Remark
 
 
 def advise(analysis: Analysis) -> Advice:
     loads = {name: stage.load for name, stage in analysis.stages.items()} or _estimated_loads(analysis)
     if not any(loads.values()):
-        return Advice(None, None, "--test PREFIX N", finding("try_input"))
-    stage, report = max(loads, key=loads.__getitem__), analysis.report
-    if stage in report.part("stages"):
-        setting, code = _unblock(analysis) or _speed_up(report, stage)
-    else:
+        return Advice(None, None, "--test PREFIX N", Remark("try_input"))
+    stage = max(loads, key=loads.__getitem__)
+    if stage not in analysis.report.part("stages"):
         setting, code = _BLIND.get(stage, ("-ngl 99", "try_offload"))
-    return Advice(stage, loads[stage], setting, finding(code, stage=stage))
+    elif _llm_waits_for_tts(analysis):
+        setting, code = f"stages.tts.queue={DEEP_QUEUE}", "try_queue"
+    else:
+        setting, code = _speed_up(analysis.report, stage)
+    return Advice(stage, loads[stage], setting, Remark(code, stage=stage))
 
 
 def _estimated_loads(analysis: Analysis) -> dict[str, float]:
     """With no stage times, a frame's path has two parts: up to its decision, and from there to its speech."""
-    upstream = analysis.upstream
-    if not upstream:
+    if not analysis.upstream:
         return {}
-    parts = {"decision": upstream.llm_mean_decode_ms, "speech": upstream.decision_to_audio_p50_ms}
+    parts = {"decision": analysis.upstream.llm_mean_decode_ms, "speech": analysis.upstream.decision_to_audio_p50_ms}
     return {name: ms / analysis.report.frame_ms for name, ms in parts.items() if ms is not None and ms > 0}
 
 
-def _unblock(analysis: Analysis) -> tuple[str, str] | None:
-    report, llm = analysis.report, analysis.stages.get("llm")
-    shallow = report.part("stages").get("tts", {}).get("queue", _DEEP_QUEUE) < _DEEP_QUEUE
-    # lite's LLM stands back on purpose while its first phrase is made.
-    if shallow and not report.lite and llm and (llm.blocked_ms or 0) > _BLOCKED_SHARE * llm.compute_ms:
-        return f"stages.tts.queue={_DEEP_QUEUE}", "try_queue"
-    return None
+def _llm_waits_for_tts(analysis: Analysis) -> bool:
+    llm = analysis.stages.get("llm")
+    if llm is None or analysis.report.lite:  # lite's LLM stands back on purpose while its first phrase is made
+        return False
+    depth = analysis.report.part("stages").get("tts", {}).get("queue", DEEP_QUEUE)
+    return depth < DEEP_QUEUE and (llm.blocked_ms or 0) > _BLOCKED_SHARE * llm.compute_ms
 
 
 def _speed_up(report: Report, name: str) -> tuple[str, str]:
-    stages, settings = report.part("stages"), report.part("settings")
+    """The setting to try for a stage, and the code of the reason."""
+    stages = report.part("stages")
+    settings = report.part("settings")
     stage = stages[name]
     movable = not report.lite or name in _LITE_MOVABLE
     if stage["device"] == "cpu":
@@ -73,10 +75,12 @@ def _speed_up(report: Report, name: str) -> tuple[str, str]:
             return f"stages.{name}.device={device}", "try_device"
         if more > stage["threads"]:
             return f"stages.{name}.threads={more}", "try_more_threads"
-    elif name in _LAYERS and settings.get(_LAYERS[name][0]) in range(_LAYERS[name][1]):
-        return f"{_LAYERS[name][0]}=-1", "try_all_layers"
-    elif name in _LAYERS and not settings.get("flash_attention"):
-        return "flash_attention=true", "try_flash_attention"
+    elif name in _LAYERS:
+        setting, layers = _LAYERS[name]
+        if settings.get(setting) in range(layers):
+            return f"{setting}=-1", "try_all_layers"
+        if not settings.get("flash_attention"):
+            return "flash_attention=true", "try_flash_attention"
     if name == "vpm":
         return ("max_slices=1" if (settings.get("max_slices") or 1) > 1 else "vision=false"), "try_less_vision"
     model = PurePath(str(report.meta.get("llm_path"))).name

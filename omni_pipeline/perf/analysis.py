@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from omni_pipeline.perf.pooled import Pooled, by_frame, pool
 from omni_pipeline.perf.report import Report
 from omni_pipeline.perf.stage_times import StageTime, stage_times
-from omni_pipeline.perf.turns import Turn, spoken_turns
+from omni_pipeline.perf.turns import SpokenTurn, spoken_turns
 from omni_pipeline.perf.upstream import Upstream, percentile, upstream_figures
 
 
@@ -27,21 +26,20 @@ class Playback(NamedTuple):
 
 
 class FirstAudio(NamedTuple):
-    """From the push of a turn's first frame; for lite, from the decision that the user's turn had ended."""
+    """The wait for speech, from the push of a turn's first frame; for lite, from the end-of-turn decision."""
 
     turns: int
     p50_ms: float | None
     p95_ms: float | None
 
 
-@dataclass(frozen=True)
-class Analysis:
+class Analysis(NamedTuple):
     report: Report
     upstream: Upstream | None  # None for a stage_timing.jsonl
     pooled: Pooled | None  # None without stage timings, and for lite, whose frames are not the judge's
     compute_rtf: float | None  # all compute, listening included, over all speech
     stages: dict[str, StageTime]
-    turns: list[Turn]
+    turns: list[SpokenTurn]
     first_audio: FirstAudio
     playback: Playback | None  # None without speech
     frames: FrameCounts
@@ -65,8 +63,9 @@ class Analysis:
 
 def analyse(report: Report, interval_ms: float | None = None, frames_expected: int | None = None) -> Analysis:
     pooled = None if report.lite else pool(report.timing)
-    stages, turns = stage_times(report, pooled), spoken_turns(report)
-    compute_s, speech_s = sum(stage.compute_ms for stage in stages.values()) / 1000, report.speech_s
+    stages = stage_times(report, pooled)
+    turns = spoken_turns(report)
+    compute_s = sum(stage.compute_ms for stage in stages.values()) / 1000
     waits = [turn.first_audio_ms for turn in turns if turn.first_audio_ms is not None]
     gaps = [gap.ms for turn in turns for gap in turn.gaps]
     buffer_ms = max((turn.buffer_ms for turn in turns), default=0)
@@ -74,11 +73,11 @@ def analyse(report: Report, interval_ms: float | None = None, frames_expected: i
         report=report,
         upstream=None if report.timing_only else upstream_figures(report, interval_ms),
         pooled=pooled,
-        compute_rtf=compute_s / speech_s if report.spans and speech_s > 0 else None,
+        compute_rtf=compute_s / report.speech_s if report.spans and report.speech_s > 0 else None,
         stages=stages,
         turns=turns,
         first_audio=FirstAudio(len(waits), percentile(waits, 50), percentile(waits, 95)),
-        playback=Playback(len(gaps), sum(gaps), max(gaps, default=0), buffer_ms) if speech_s > 0 else None,
+        playback=Playback(len(gaps), sum(gaps), max(gaps, default=0), buffer_ms) if report.speech_s > 0 else None,
         frames=_count_frames(report, frames_expected or report.own.get("frames_expected")),
     )
 
@@ -87,8 +86,9 @@ def _count_frames(report: Report, expected: int | None) -> FrameCounts:
     timed = [] if report.own else list(by_frame(report.timing, "chunk"))
     numbers = timed if report.timing_only else [frame.number for frame in report.frames]
     failed = sum(frame.total is None for frame in report.frames)
-    done, pushed = len(numbers) - failed, report.own.get("frames_pushed") or 0
-    # A stage that fails takes its frame with it, so that frame has no record.
-    failed += report.own.get("status") == "failed" and pushed - (report.own.get("frames_dropped") or 0) > len(numbers)
+    done = len(numbers) - failed
+    pushed = report.own.get("frames_pushed") or 0
+    if report.own.get("status") == "failed" and pushed - (report.own.get("frames_dropped") or 0) > len(numbers):
+        failed += 1  # a stage that fails takes its frame with it, so that frame has no record
     meant = max(expected or 0, pushed, len(timed), max(numbers, default=0) - min([1, *numbers]) + 1)
-    return FrameCounts(expected, done, failed, max(meant - done - failed, 0))
+    return FrameCounts(expected, done, failed, dropped=max(meant - done - failed, 0))

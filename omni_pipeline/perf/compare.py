@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import PurePath
 from statistics import fmean
 from typing import NamedTuple
@@ -14,7 +13,9 @@ from omni_pipeline.perf.noise import margin, paired_margin
 from omni_pipeline.perf.report import Report
 
 # The least difference that counts. One run's frames share whatever slowed that run, so their spread understates it.
-_FLOOR_OF_SETS, _FLOOR_OF_ONE_RUN, _FLOOR_MS = 0.01, 0.05, 1.0
+_FLOOR_OF_SETS = 0.01
+_FLOOR_OF_ONE_RUN = 0.05
+_FLOOR_MS = 1.0
 _LARGE_CHANGE = 0.25  # a few scattered frames cannot show that so much is noise
 
 
@@ -32,8 +33,7 @@ class Row(NamedTuple):
     result: str  # lower, higher, within_noise or needs_repeats; lower is better in every row
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     a: Sequence[Analysis]
     b: Sequence[Analysis]
     unlike: dict[str, list[str]]  # what makes the comparison unfair, with the values met
@@ -51,19 +51,19 @@ def compare(a: Sequence[Analysis], b: Sequence[Analysis], allow_unlike: bool = F
     if unlike and not allow_unlike:
         found = "; ".join(f"{name}: {' against '.join(values)}" for name, values in unlike.items())
         raise OmniError(f"these runs are unlike ({found}): pass --allow-unlike to compare them all the same")
-    first, second = ([dict(_measures(run)) for run in side] for side in (a, b))
+    measured = [dict(_measures(run)) for run in (*a, *b)]
     rows = []
-    for key in first[0]:
-        sides = [[run.get(key, Measure(None)) for run in side] for side in (first, second)]
-        if all(measure.value is not None for side in sides for measure in side):
-            rows.append(_row(*key, *sides))
+    for figure, stage in measured[0]:
+        measures = [run.get((figure, stage), Measure(None)) for run in measured]
+        if all(measure.value is not None for measure in measures):
+            rows.append(_row(figure, stage, measures[: len(a)], measures[len(a) :]))
     if not rows:
         raise OmniError("these runs have no figure in common")
     return Comparison(a, b, unlike, _differences(reports, _conditions), rows)
 
 
 def _differences(reports: Sequence[Report], describe: Callable[[Report], Mapping[str, object]]) -> dict[str, list[str]]:
-    """What a report does not say cannot differ."""
+    """The names whose values differ, with those values. What a report does not say cannot differ."""
     met: dict[str, dict[str, None]] = {}
     for report in reports:
         for name, value in describe(report).items():
@@ -75,13 +75,14 @@ def _differences(reports: Sequence[Report], describe: Callable[[Report], Mapping
 def _identity(report: Report) -> dict[str, object]:
     if report.timing_only:
         return {"format": "stage timings", "frames": sum(record["event"] == "chunk" for record in report.timing)}
-    facts, model = report.part("facts"), report.meta.get("llm_path")
+    model = report.meta.get("llm_path")
+    digest = report.part("input").get("digest") or f"live, in {report.path}"
     return {
         "format": "report",
         "engine": report.engine,
         "model": model and PurePath(str(model)).name,
-        **{name: facts.get(name) for name in ("backend", "weights", "llm size")},
-        "input": (report.own and (report.part("input").get("digest") or f"live, in {report.path}")) or None,
+        **report.traits,
+        "input": digest if report.own else None,
         "frames": report.own.get("frames_expected") or len(report.frames),
         **{name: report.meta.get(name) for name in ("stream_interval_ms", "media_type")},
         "use_tts": report.speech_on,
@@ -103,14 +104,15 @@ def _leaves(tree: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _measures(run: Analysis) -> Iterator[tuple[tuple[str, str | None], Measure]]:
-    scored = run.pooled.scored if run.pooled else []
+    """Each figure of a run, under its name and its stage."""
     if run.pooled:
+        scored = run.pooled.scored
         yield ("pooled_rtf", None), Measure(run.pooled.rtf, [cost.compute_ms / cost.audio_ms for cost in scored])
         for name, share in run.pooled.stage_rtf.items():
             yield ("share", name), Measure(share, [cost.stage_ms[name] / cost.audio_ms for cost in scored])
     yield ("compute_rtf", None), Measure(run.compute_rtf)
-    for name, stage in run.stages.items() if run.report.spans else ():
-        if count := len(stage.frame_ms):
+    for name, stage in run.stages.items():
+        if run.report.spans and (count := len(stage.frame_ms)):
             yield ("compute_ms", name), Measure(stage.compute_ms / count, stage.frame_ms)
             yield ("wait_ms", name), Measure((stage.wait_ms or 0) / count)
             yield ("blocked_ms", name), Measure((stage.blocked_ms or 0) / count)
@@ -126,16 +128,22 @@ def _measures(run: Analysis) -> Iterator[tuple[tuple[str, str | None], Measure]]
 
 
 def _row(figure: str, stage: str | None, first: Sequence[Measure], second: Sequence[Measure]) -> Row:
-    values = [[measure.value or 0.0 for measure in side] for side in (first, second)]
-    a, b = map(fmean, values)
-    repeated = min(map(len, values)) > 1
-    floor = max((_FLOOR_OF_SETS if repeated else _FLOOR_OF_ONE_RUN) * abs(a), _FLOOR_MS * figure.endswith("_ms"))
-    if not repeated:
+    a = fmean(measure.value or 0.0 for measure in first)
+    b = fmean(measure.value or 0.0 for measure in second)
+    repeated = len(first) > 1 and len(second) > 1
+    floor = abs(a) * (_FLOOR_OF_SETS if repeated else _FLOOR_OF_ONE_RUN)
+    if figure.endswith("_ms"):
+        floor = max(floor, _FLOOR_MS)
+    if repeated:
+        values = [[measure.value or 0.0 for measure in side] for side in (first, second)]
+    else:
         values = [[sample for measure in side for sample in measure.samples] for side in (first, second)]
+    change = abs(b - a)
     if min(map(len, values)) < 2:
-        return Row(figure, stage, a, b, None, "within_noise" if abs(b - a) <= floor else "needs_repeats")
+        return Row(figure, stage, a, b, None, "within_noise" if change <= floor else "needs_repeats")
     paired = not repeated and len(values[0]) == len(values[1])
-    noise = max((paired_margin if paired else margin)(*values), floor)
-    if not repeated and max(_LARGE_CHANGE * abs(a), floor) < abs(b - a) <= noise:
-        return Row(figure, stage, a, b, noise, "needs_repeats")
-    return Row(figure, stage, a, b, noise, "within_noise" if abs(b - a) <= noise else "lower" if b < a else "higher")
+    noise = max(paired_margin(*values) if paired else margin(*values), floor)
+    if change > noise:
+        return Row(figure, stage, a, b, noise, "lower" if b < a else "higher")
+    unclear = not repeated and change > max(_LARGE_CHANGE * abs(a), floor)
+    return Row(figure, stage, a, b, noise, "needs_repeats" if unclear else "within_noise")

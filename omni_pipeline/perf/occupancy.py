@@ -29,7 +29,8 @@ def stays(report: Report) -> dict[str, list[tuple[float, float]]]:
 def depths(items: list[tuple[float, float]], end_ms: float, columns: int) -> list[int]:
     """The greatest depth within each of `columns` equal stretches of the run."""
     changes = sorted([(start, 1) for start, _ in items] + [(end, -1) for _, end in items])
-    peaks, depth = [0], 0
+    peaks = [0]
+    depth = 0
     for time, change in changes:
         column = min(int(time / end_ms * columns), columns - 1)
         peaks += [depth] * (column + 1 - len(peaks))

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from omni_pipeline.perf.reading import LARGEST
-from omni_pipeline.perf.report import Record
+from omni_pipeline.perf.report import LARGEST, Record
 
 STAGES = ("encode", "llm_prefill", "llm_decode", "tts", "token2wav")
 
 
 class Cost(NamedTuple):
-    """Of one frame that gave speech. Like the judge, it keeps tenths of a millisecond."""
+    """The stage times of one frame that gave speech. Like the judge, it keeps tenths of a millisecond."""
 
     audio_ms: float
     compute_ms: float
@@ -24,8 +21,7 @@ class Cost(NamedTuple):
     has_chunk: bool  # false: nothing is known of its encoders and LLM
 
 
-@dataclass(frozen=True)
-class Pooled:
+class Pooled(NamedTuple):
     frames: list[Cost]
     core: list[Cost]  # neither the first nor the last of a turn
 
@@ -55,16 +51,18 @@ def figure(record: Record, key: str) -> float:
 
 
 def by_frame(timing: Iterable[Record], event: str) -> dict[int, list[Record]]:
-    key, groups = "cnt" if event == "chunk" else "src_cnt", defaultdict(list)
+    key = "cnt" if event == "chunk" else "src_cnt"
+    groups: dict[int, list[Record]] = {}
     for record in timing:
         if record.get("event") == event and record.get(key) is not None:
-            groups[int(figure(record, key))].append(record)
-    return dict(groups)
+            groups.setdefault(int(figure(record, key)), []).append(record)
+    return groups
 
 
 def pool(timing: list[Record]) -> Pooled | None:
-    """None if no speech was timed."""
-    chunks, tts = by_frame(timing, "chunk"), by_frame(timing, "tts")
+    """The cost of each frame that gave speech, or None if no speech was timed."""
+    chunks = by_frame(timing, "chunk")
+    tts = by_frame(timing, "tts")
     frames: list[Cost] = []
     core = []
     for number, records in sorted(by_frame(timing, "t2w").items()):
@@ -82,7 +80,7 @@ def pool(timing: list[Record]) -> Pooled | None:
         )
         stage_ms = {stage: round(ms, 1) for stage, ms in zip(STAGES, times, strict=True)}
         final = any(wav.get("is_final") for wav in wavs)
-        cost = Cost(audio_ms, round(sum(times), 1), stage_ms, len(wavs), final, bool(chunk))
+        cost = Cost(audio_ms, round(sum(times), 1), stage_ms, wavs=len(wavs), final=final, has_chunk=bool(chunk))
         if frames and not frames[-1].final and not final:
             core.append(cost)
         frames.append(cost)

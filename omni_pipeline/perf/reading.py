@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.perf.report import Chunk, Frame, Record, Report, Span
+from omni_pipeline.perf.report import LARGEST, Chunk, FrameRecord, Record, Report, SpanRecord
 
 T = TypeVar("T")
 
-REPORT_NAME, TIMING_NAME = "perf_report.json", "stage_timing.jsonl"
-NEWEST_VERSION = 1
-LARGEST = 1e15  # of any figure: it keeps sums and squares finite, and rules out NaN
+REPORT_NAME = "perf_report.json"
+TIMING_NAME = "stage_timing.jsonl"
+REPORT_VERSION = 1
 
 _EVENTS = ("chunk", "tts", "t2w")
 _SPAN_KINDS = ("compute", "wait", "blocked")
 _DECODER = json.JSONDecoder(strict=False)
-_NUMBER, _FLAG = (float, int), (bool, int)
+_NUMBER = (float, int)
+_FLAG = (bool, int)
 _KINDS: dict[tuple[type, ...], str] = {
     _NUMBER: "a number",
     _FLAG: "true or false",
@@ -38,9 +39,8 @@ _OWN_FIELDS = {
 
 
 def read_report(path: Path) -> Report:
-    """A folder stands for the report in it."""
-    if path.is_dir():
-        path = report_in(path) or path
+    """Read a report or stage timings. A folder stands for the report in it."""
+    path = report_in(path) or path
     try:
         return _parse(path, _text(path))
     except OSError as error:
@@ -90,12 +90,15 @@ def _first_value(text: str) -> tuple[object, str, str]:
 
 def _timing(text: str) -> tuple[list[Record], int]:
     """The records, and a count of the lines that are no JSON. The last may be torn, and is not counted."""
-    records, unreadable, lines = [], 0, text.replace("\r", "\n").split("\n")
+    records = []
+    unreadable = 0
+    lines = text.replace("\r", "\n").split("\n")
     for number, line in enumerate(lines, 1):
         try:
             record = _DECODER.decode(line.lstrip("\ufeff"))
         except (ValueError, RecursionError):
-            unreadable += bool(line.strip()) and number < len(lines)
+            if line.strip() and number < len(lines):
+                unreadable += 1
             continue
         if isinstance(record, dict) and record.get("event") in _EVENTS:
             records.append(record)
@@ -103,22 +106,19 @@ def _timing(text: str) -> tuple[list[Record], int]:
 
 
 def _report(path: Path, document: Record) -> Report:
-    meta, own = (_get(document, key, (dict,)) or {} for key in ("meta", "omni_pipeline"))
-    if (_get(own, "version", (int,)) or 0) > NEWEST_VERSION:
-        raise ValueError(f"report version {own['version']} needs a newer omni_pipeline (this reads {NEWEST_VERSION})")
+    meta = _get(document, "meta", (dict,)) or {}
+    own = _get(document, "omni_pipeline", (dict,)) or {}
+    if (_get(own, "version", (int,)) or 0) > REPORT_VERSION:
+        raise ValueError(f"report version {own['version']} needs a newer omni_pipeline (this reads {REPORT_VERSION})")
     _get(meta, "stream_interval_ms", _NUMBER)
     _get(meta, "use_tts", _FLAG)
     _check_own(own)
-    report = Report(
-        path,
-        meta=meta,
-        own=own,
-        frames=_rows(document, "frames", _frame),
-        chunks=_rows(document, "audio_chunks", _chunk),
-        timing=_rows(document, "stage_timing", lambda row, _: row),
-        spans=_spans(_get(document, "spans", (list,)) or []),
-        interruptions=_rows(document, "interruptions", lambda row, _: _get(row, "t_ms", _NUMBER, True)),
-    )
+    report = Report(path, meta=meta, own=own)
+    report.frames = _rows(document, "frames", _frame)
+    report.chunks = _rows(document, "audio_chunks", _chunk)
+    report.timing = _rows(document, "stage_timing", lambda row, _: row)
+    report.spans = _spans(_get(document, "spans", (list,)) or [])
+    report.interruptions = _rows(document, "interruptions", lambda row, _: _get(row, "t_ms", _NUMBER, required=True))
     if not own and not report.timing:
         report.timing = _timing_beside(report)
     return report
@@ -129,9 +129,9 @@ def _check_own(own: Record) -> None:
         for key in keys:
             _get(own, key, kinds)
     for name in own.get("stages") or ():
-        stage = _get(own["stages"], name, (dict,), True)
+        stage = _get(own["stages"], name, (dict,), required=True)
         for key, kind in (("queue", int), ("threads", int), ("device", str)):
-            _get(stage, key, (kind,), True)
+            _get(stage, key, (kind,), required=True)
         _get(stage, "cpus", (list,))
     _get(own.get("host") or {}, "cpus", (int,))
     for key in ("force_listen_count", "gpu_layers", "tts_gpu_layers", "max_slices"):
@@ -152,7 +152,7 @@ def _timing_beside(report: Report) -> list[Record]:
     return timing if same else []
 
 
-def _get(row: Record, key: str, kinds: tuple[type, ...], required: bool = False) -> Any:
+def _get(row: Record, key: str, kinds: tuple[type, ...], *, required: bool = False) -> Any:
     value = row.get(key)
     if type(value) is float and kinds == (int,) and value.is_integer():  # as a data frame saves whole numbers
         value = row[key] = int(value)
@@ -176,37 +176,38 @@ def _rows(document: Record, key: str, convert: Callable[[Record, int], T]) -> li
     return rows
 
 
-def _frame(row: Record, index: int) -> Frame:
-    ok, number = bool(_get(row, "ok", _FLAG)), _get(row, "frame_id", (int,))
-    return Frame(
-        index + 1 if number is None else number,
-        _get(row, "t_push_ms", _NUMBER),
-        _get(row, "t_done_ms", _NUMBER),
-        _get(row, "ms_total", _NUMBER, True) if ok else None,
-        _get(row, "ms_decode", _NUMBER, True) if ok else None,
-        bool(_get(row, "is_speak", _FLAG)),
-        bool(_get(row, "is_idle", _FLAG)),
-        _get(row, "speak_turn_id", (int,)),
-        _get(row, "text", (str,)),
+def _frame(row: Record, index: int) -> FrameRecord:
+    ok = _get(row, "ok", _FLAG)
+    number = _get(row, "frame_id", (int,))
+    return FrameRecord(
+        number=index + 1 if number is None else number,
+        push=_get(row, "t_push_ms", _NUMBER),
+        done=_get(row, "t_done_ms", _NUMBER),
+        total=_get(row, "ms_total", _NUMBER, required=True) if ok else None,
+        decode=_get(row, "ms_decode", _NUMBER, required=True) if ok else None,
+        speak=bool(_get(row, "is_speak", _FLAG)),
+        idle=bool(_get(row, "is_idle", _FLAG)),
+        turn=_get(row, "speak_turn_id", (int,)),
+        text=_get(row, "text", (str,)),
     )
 
 
 def _chunk(row: Record, _: int) -> Chunk:
     return Chunk(
-        _get(row, "t_complete_ms", _NUMBER, True),
-        _get(row, "duration_s", _NUMBER, True),
-        bool(_get(row, "is_final", _FLAG)),
-        _get(row, "audio_turn_id", (int,)),
-        _get(row, "src_cnt", (int,)),
-        _get(row, "rms", _NUMBER),
+        complete=_get(row, "t_complete_ms", _NUMBER, required=True),
+        seconds=_get(row, "duration_s", _NUMBER, required=True),
+        final=bool(_get(row, "is_final", _FLAG)),
+        turn=_get(row, "audio_turn_id", (int,)),
+        source=_get(row, "src_cnt", (int,)),
+        rms=_get(row, "rms", _NUMBER),
     )
 
 
-def _spans(rows: list[Any]) -> list[Span]:
-    """In place, since a long run has millions."""
+def _spans(rows: list[Any]) -> list[SpanRecord]:
+    """Check and convert the rows in place, since a long run has millions."""
     for index, row in enumerate(rows):
         try:
-            span = rows[index] = Span._make(row[:6])
+            span = rows[index] = SpanRecord._make(row[:6])
             sound = type(span.stage) is str and span.kind in _SPAN_KINDS and type(span.frame) in _NUMBER
             sound = sound and -LARGEST < span.start <= span.end < LARGEST
         except (TypeError, KeyError):

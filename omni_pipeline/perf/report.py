@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 Record = dict[str, Any]
+LARGEST = 1e15  # of any figure: it keeps sums and squares finite, and rules out NaN
 
 
-class Frame(NamedTuple):
+class FrameRecord(NamedTuple):
     number: int
     push: float | None
     done: float | None
@@ -34,7 +35,7 @@ class Chunk(NamedTuple):
     rms: float | None
 
 
-class Span(NamedTuple):
+class SpanRecord(NamedTuple):
     stage: str
     kind: str
     frame: int
@@ -49,11 +50,11 @@ class Report:
     timing_only: bool = False  # a stage_timing.jsonl, which has no frames, chunks or clock
     meta: Record = field(default_factory=dict)
     own: Record = field(default_factory=dict)  # the `omni_pipeline` section; empty in llama.cpp-omni's reports
-    frames: list[Frame] = field(default_factory=list)
+    frames: list[FrameRecord] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     timing: list[Record] = field(default_factory=list)
     unreadable_lines: int = 0  # of the stage timings
-    spans: list[Span] = field(default_factory=list)
+    spans: list[SpanRecord] = field(default_factory=list)
     interruptions: list[float] = field(default_factory=list)
 
     @property
@@ -80,6 +81,12 @@ class Report:
     @property
     def seeded(self) -> bool:
         return self.part("facts").get("weights") == "seeded"
+
+    @property
+    def traits(self) -> Record:
+        """The facts that say which work the engine did."""
+        facts = self.part("facts")
+        return {name: facts[name] for name in ("backend", "weights", "llm size") if name in facts}
 
     def part(self, name: str) -> Record:
         """A table of the `omni_pipeline` section, such as `settings`."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from omni_pipeline.perf.pooled import STAGES, Pooled
 from omni_pipeline.perf.report import Report
@@ -12,8 +12,7 @@ from omni_pipeline.perf.report import Report
 _SPEECH_STAGES = ("tts", "flow", "vocoder")
 
 
-@dataclass(frozen=True)
-class StageTime:
+class StageTime(NamedTuple):
     """Totals over the run. `load` is compute over the real time that it serves: above 1, the stage falls behind."""
 
     compute_ms: float
@@ -29,9 +28,7 @@ def stage_times(report: Report, pooled: Pooled | None) -> dict[str, StageTime]:
     if not pooled:
         return {}
     times = {stage: [cost.stage_ms[stage] for cost in pooled.scored] for stage in STAGES}
-    return {
-        stage: StageTime(sum(times[stage]), None, None, rtf, times[stage]) for stage, rtf in pooled.stage_rtf.items()
-    }
+    return {stage: StageTime(sum(ms), None, None, pooled.stage_rtf[stage], ms) for stage, ms in times.items()}
 
 
 def _from_spans(report: Report) -> dict[str, StageTime]:
@@ -43,13 +40,13 @@ def _from_spans(report: Report) -> dict[str, StageTime]:
         else:
             idle[stage, kind] += end - start
     talking = {frame.number for frame in report.frames if frame.talks}
-    speech_ms, input_ms = 1000 * report.speech_s, len(report.frames) * report.frame_ms
+    served_ms = 1000 * report.speech_s or max(len(report.frames), 1) * report.frame_ms  # the speech, or else the input
     times = {}
     for stage in report.part("stages") or list(compute):
         frames = compute[stage]
         total = sum(frames.values())
         if report.lite or stage in _SPEECH_STAGES:
-            load = total / (speech_ms or input_ms or report.frame_ms)
+            load = total / served_ms
         else:  # speaking costs the LLM more than listening does, and that is when it must keep up
             hardest = [ms for frame, ms in frames.items() if frame in talking] or list(frames.values()) or [0]
             load = fmean(hardest) / report.frame_ms

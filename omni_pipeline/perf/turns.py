@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from omni_pipeline.perf.report import Chunk, Frame, Report
-from omni_pipeline.perf.upstream import audio_turns, match
+from omni_pipeline.perf.report import Chunk, FrameRecord, Report
+from omni_pipeline.perf.upstream import audio_turns, partners
 
 SILENCE_RMS = 1e-4  # -80 dB
 _SHORTEST_GAP_MS = 1  # less is the rounding of the report's durations
@@ -18,9 +17,8 @@ class Gap(NamedTuple):
     ms: float
 
 
-@dataclass(frozen=True)
-class Turn:
-    frames: list[Frame]  # empty if no frame can be tied to the speech
+class SpokenTurn(NamedTuple):
+    frames: list[FrameRecord]  # empty if no frame can be tied to the speech
     chunks: list[Chunk]  # empty if it never became speech
     first_audio_ms: float | None
     gaps: list[Gap]
@@ -35,33 +33,34 @@ class Turn:
 
     @property
     def buffer_ms(self) -> float:
-        """Every gap delays the rest of the turn, so holding its start back by their sum avoids them all."""
+        """The delay at the turn's start that avoids every gap: their sum, since each delays the rest."""
         return sum(gap.ms for gap in self.gaps)
 
 
-def spoken_turns(report: Report) -> list[Turn]:
-    """Unlike upstream's, these end at an idle frame or a new turn number."""
+def spoken_turns(report: Report) -> list[SpokenTurn]:
+    """A run's turns, in order. Unlike upstream's, they end at an idle frame or a new turn number."""
     runs = groupby(report.frames, lambda frame: (frame.talks, frame.turn))
-    spoken, heard = [list(run) for (talks, _), run in runs if talks], audio_turns(report.chunks)
+    spoken = [list(run) for (talks, _), run in runs if talks]
+    heard = audio_turns(report.chunks)
     if report.own:  # our frames and chunks share their turn numbers
-        numbered: dict[int | None, list[Frame]] = {}
+        numbered: dict[int | None, list[FrameRecord]] = {}
         for frames in spoken:
             numbered.setdefault(frames[0].turn, []).extend(frames)
-        pairs = [(numbered.pop(chunks[0].turn, []), chunks) for chunks in heard]
-        spoken = list(numbered.values())
+        matched = [numbered.pop(chunks[0].turn, []) for chunks in heard]
+        unmatched = list(numbered.values())
     else:
-        timed = [frames for frames in spoken if frames[0].push is not None]
-        partners = {id(chunks): frames for frames, chunks in match(report, timed, heard)}
-        pairs = [(partners.get(id(chunks), []), chunks) for chunks in heard]
-        claimed = set(map(id, partners.values()))
-        spoken = [frames for frames in spoken if id(frames) not in claimed]
+        matched = partners(report, [frames for frames in spoken if frames[0].push is not None], heard)
+        claimed = set(map(id, matched))
+        unmatched = [frames for frames in spoken if id(frames) not in claimed]
 
-    decided = {frame.number: frame.done for frame in report.frames} if report.lite else {}
-    turns = [Turn(frames, [], None, []) for frames in spoken]
-    for frames, chunks in pairs:
-        # lite's speech is credited to the frame at which it decided that the user had finished.
-        start = decided.get(chunks[0].source or 0) if report.lite else frames[0].push if frames else None
-        turns.append(Turn(frames, chunks, None if start is None else chunks[0].complete - start, _gaps(chunks)))
+    decided = {frame.number: frame.done for frame in report.frames}
+    turns = [SpokenTurn(frames, chunks=[], first_audio_ms=None, gaps=[]) for frames in unmatched]
+    for frames, chunks in zip(matched, heard, strict=True):
+        start = frames[0].push if frames else None
+        if report.lite:  # its speech is credited to the frame at which it decided that the user had finished
+            start = decided.get(chunks[0].source or 0)
+        first_audio_ms = None if start is None else chunks[0].complete - start
+        turns.append(SpokenTurn(frames, chunks, first_audio_ms, _gaps(chunks)))
     return sorted(turns, key=lambda turn: (turn.frames[0].push or 0) if turn.frames else turn.chunks[0].complete)
 
 
@@ -70,11 +69,12 @@ def is_silent(chunk: Chunk) -> bool:
 
 
 def _gaps(chunks: list[Chunk]) -> list[Gap]:
-    """For a player that starts at the first chunk, and plays each as soon as it can."""
+    """The waits of a player that starts at the first chunk, and plays each as soon as it can."""
     chunks = [chunk for chunk in chunks if chunk.seconds > 0]
     while chunks and is_silent(chunks[-1]):  # nobody hears a wait for closing silence
         chunks.pop()
-    gaps, played = [], chunks[0].complete if chunks else 0.0
+    gaps = []
+    played = chunks[0].complete if chunks else 0.0
     for chunk in chunks:
         if chunk.complete - played >= _SHORTEST_GAP_MS:
             gaps.append(Gap(played, chunk.complete - played))

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.perf.report import Chunk, Frame, Report
+from omni_pipeline.perf.report import Chunk, FrameRecord, Report
 
 EXIT_CODES = {"pass": 0, "fail": 2, "incomplete": 3}
 
 
-class Pair(NamedTuple):
-    frames: list[Frame]
-    chunks: list[Chunk]
-
-
-@dataclass(frozen=True)
-class Upstream:
-    """None means not defined. In `checks` it means skipped."""
+class Upstream(NamedTuple):
+    """Upstream's figures of one run. None means not defined, and in `checks` it means skipped."""
 
     llm_p50_ms: float | None
     llm_p95_ms: float | None
@@ -64,57 +57,67 @@ def audio_turns(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
     return list(turns.values())
 
 
-def match(report: Report, spoken: Sequence[list[Frame]], heard: Sequence[list[Chunk]]) -> Iterator[Pair]:
-    """Each audio turn goes with the latest unclaimed speak turn that began before it."""
+def partners(report: Report, spoken: list[list[FrameRecord]], heard: list[list[Chunk]]) -> list[list[FrameRecord]]:
+    """For each audio turn, the frames of the latest unclaimed speak turn that began before it, or no frames."""
     waiting = deque(spoken)
+    found = []
     for chunks in heard:
-        partner = None
+        partner = []
         while waiting and _needed(report, waiting[0][0], "t_push_ms") <= chunks[0].complete:
             partner = waiting.popleft()
-        if partner:
-            yield Pair(partner, chunks)
+        found.append(partner)
+    return found
 
 
 def upstream_figures(report: Report, interval_ms: float | None = None) -> Upstream:
     interval = report.meta.get("stream_interval_ms") if interval_ms is None else interval_ms
-    interval = interval if interval and interval > 0 else 1000
+    if not interval or interval < 0:
+        interval = 1000
     totals = [frame.total for frame in report.frames if frame.total is not None]
     spoken = [list(run) for speaks, run in groupby(report.frames, lambda frame: frame.speak) if speaks]
     heard = audio_turns(report.chunks)
-    pairs = list(match(report, spoken, heard))
+    matched = partners(report, spoken, heard)
 
     from_push, from_decision, tts, e2e = [], [], [], []
-    for frames, chunks in pairs if report.speech_on else ():
-        push, done = (_needed(report, frames[0], key) for key in ("t_push_ms", "t_done_ms"))
-        first, last, seconds = chunks[0].complete, chunks[-1].complete, sum(chunk.seconds for chunk in chunks)
+    for frames, chunks in zip(matched, heard, strict=True):
+        if not frames or not report.speech_on:
+            continue
+        push = _needed(report, frames[0], "t_push_ms")
+        done = _needed(report, frames[0], "t_done_ms")
+        first, last = chunks[0].complete, chunks[-1].complete
         from_push.append(first - push)
         from_decision.append(first - done)
-        if seconds > 0:
+        if (seconds := sum(chunk.seconds for chunk in chunks)) > 0:
             tts.append(max((last - min(done, first)) / 1000, 1e-6) / seconds)
             e2e.append(max((last - push) / 1000, 1e-6) / seconds)
 
-    llm_p95, first_p95, tts_rtf = percentile(totals, 95), percentile(from_push, 95), _mean(tts)
-    bounds = {"llm": (llm_p95, interval), "first_audio": (first_p95, interval), "tts_rtf": (tts_rtf, 1.0)}
-    checks = {name: None if value is None else value < bound for name, (value, bound) in bounds.items()}
-    verdict = "fail" if False in checks.values() else "incomplete" if tts_rtf is None else "pass"
+    judged = {
+        "llm": (percentile(totals, 95), interval),
+        "first_audio": (percentile(from_push, 95), interval),
+        "tts_rtf": (_mean(tts), 1.0),
+    }
+    checks = {name: None if value is None else value < bound for name, (value, bound) in judged.items()}
+    verdict = "pass" if tts else "incomplete"
+    if False in checks.values():
+        verdict = "fail"
     lengths = [chunk.seconds for chunk in report.chunks]
     return Upstream(
         llm_p50_ms=percentile(totals, 50),
-        llm_p95_ms=llm_p95,
+        llm_p95_ms=percentile(totals, 95),
         llm_max_ms=max(totals, default=None),
         llm_mean_decode_ms=_mean([frame.decode for frame in report.frames if frame.decode is not None]),
         first_audio_p50_ms=percentile(from_push, 50),
-        first_audio_p95_ms=first_p95,
+        first_audio_p95_ms=percentile(from_push, 95),
         decision_to_audio_p50_ms=percentile(from_decision, 50),
         decision_to_audio_p95_ms=percentile(from_decision, 95),
-        tts_rtf=tts_rtf,
+        tts_rtf=_mean(tts),
         e2e_rtf=_mean(e2e),
         chunk_min_s=min(lengths, default=None),
         chunk_p50_s=percentile(lengths, 50),
         chunk_max_s=max(lengths, default=None),
         speak_turns=len(spoken),
         audio_turns=len(heard),
-        matched_turns=len(pairs),
+        matched_turns=len(matched) - matched.count([]),
         interval_ms=interval,
         checks=checks,
         verdict=verdict,
@@ -126,7 +129,7 @@ def _mean(values: Sequence[float]) -> float | None:
     return fmean(values) if values else None
 
 
-def _needed(report: Report, frame: Frame, key: str) -> float:
+def _needed(report: Report, frame: FrameRecord, key: str) -> float:
     value = frame.push if key == "t_push_ms" else frame.done
     if value is None:
         raise OmniError(f"{report.path}: frame {frame.number} opens a turn, but has no {key}")

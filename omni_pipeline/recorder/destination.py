@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import io
 import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO, cast
 
 from omni_pipeline.errors import OmniError
+from omni_pipeline.perf.reading import TIMING_NAME
 
-REPORT, TRACE = "perf_report.json", "trace.json"
-REPLY, TRANSCRIPT, TIMING = _STREAMS = "reply.wav", "transcript.txt", "stage_timing.jsonl"
+REPLY_NAME = "reply.wav"
+TRANSCRIPT_NAME = "transcript.txt"
 
 _RECEIPT = ".omni_pipeline"  # says which streams we wrote. The report and the trace say so themselves
 _RECEIPT_VERSION = 1
@@ -33,15 +33,18 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 class Destination:
-    """Made before any model loads, so that a bad place costs no time. It changes no file until `begin`."""
+    """The places of a run's files, checked before any model loads. It changes no file until `begin`."""
 
     def __init__(self, folder: Path, report: Path, inputs: Iterable[Path]) -> None:
-        self.folder, self.report, self.trace = folder, report, folder / TRACE
+        self.folder = folder
+        self.report = report
+        self.trace = folder / "trace.json"
+        self._streams = [folder / name for name in (REPLY_NAME, TRANSCRIPT_NAME, TIMING_NAME)]
         for place in {folder, report.parent}:
             with writing(place):
                 place.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=place).close()
-        others = [folder / name for name in (*_STREAMS, TRACE, _RECEIPT)]
+        others = [*self._streams, self.trace, folder / _RECEIPT]
         if report.is_dir() or report.resolve() in [path.resolve() for path in others]:
             raise OmniError(f"--out-json {report} is a folder, or another of the output files")
         for path in inputs:
@@ -51,18 +54,17 @@ class Destination:
             self._refuse_others_files()
 
     @contextmanager
-    def begin(self) -> Iterator[dict[str, BinaryIO]]:
+    def begin(self) -> Iterator[dict[str, FileIO]]:
         """Remove the last run's files, and give the three streams by name: empty and unbuffered."""
         with ExitStack() as files:
             handle = os.open(self.folder / _RECEIPT, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             files.callback(os.close, handle)
             self._lock(handle)
             self._refuse_others_files()  # again: loading may have taken minutes
-            paths = [self.folder / name for name in _STREAMS]
-            for path in (*paths, self.report, self.trace):
+            for path in (*self._streams, self.report, self.trace):
                 path.unlink(missing_ok=True)
-            streams: dict[str, BinaryIO] = {path.name: files.enter_context(path.open("x+b", 0)) for path in paths}
-            _sign(handle, {path.name: path.stat().st_ino for path in paths})  # all that a killed run leaves
+            streams = {path.name: files.enter_context(path.open("x+b", buffering=0)) for path in self._streams}
+            _sign(handle, {path.name: path.stat().st_ino for path in self._streams})  # all that a killed run leaves
             try:
                 yield streams
             finally:
@@ -81,7 +83,7 @@ class Destination:
         signed = {}
         with suppress(OSError, ValueError, TypeError, KeyError):
             signed = dict(json.loads((self.folder / _RECEIPT).read_bytes())["files"])
-        for path in (*(self.folder / name for name in _STREAMS), self.report, self.trace):
+        for path in (*self._streams, self.report, self.trace):
             if os.path.lexists(path) and not self._is_ours(path, signed.get(path.name)):
                 flag = "-o" if path.parent == self.folder else "--out-json"
                 raise OmniError(
@@ -89,20 +91,20 @@ class Destination:
                 )
 
     def _is_ours(self, path: Path, signature: object) -> bool:
-        """An empty file counts too, since nothing is lost with it."""
+        """Whether an earlier run wrote this file. An empty one counts too, since nothing is lost with it."""
         if path.is_symlink() or not path.is_file():
             return False
         if not path.stat().st_size:
             return True
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             if path in (self.report, self.trace):
                 return _OUR_NAME in file.read(8192)
             return signature in (path.stat().st_ino, _digest(file))
 
 
-def _digest(file: BinaryIO) -> str:
+def _digest(file: FileIO) -> str:
     file.seek(0)
-    return hashlib.file_digest(cast("io.RawIOBase", file), "sha256").hexdigest()[:32]
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def _sign(handle: int, signatures: dict[str, object]) -> None:

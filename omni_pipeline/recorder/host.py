@@ -33,7 +33,7 @@ def versions() -> dict[str, str]:
 
 def peak_memory_mb() -> int:
     """This process's largest resident set, mapped model files included."""
-    # Linux's ru_maxrss starts from the parent's peak, so its own high-water mark is preferred.
+    # psutil gives no peak, and Linux's ru_maxrss starts from the parent's, so its own high-water mark is preferred.
     with suppress(OSError, IndexError):
         return round(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6)
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from typing import Any
 
 import numpy as np
 
 from omni_pipeline.events import Decision, Dropped, Speech
+from omni_pipeline.perf.report import Record
 from omni_pipeline.runtime.timeline import Span
-
-Record = dict[str, Any]
 
 _TEXT_BYTES = 80
 _CHUNK_FIELDS = {"vpm": "vpm_ms", "apm": "apm_ms", "prefill": "llm_prefill_ms", "llm": "cost_llm_ms"}
 
 
-def _no_costs() -> dict[str, float]:
-    return dict.fromkeys(_CHUNK_FIELDS.values(), 0.0)
-
-
 class Ledger:
-    """Give it every span that ended before an event, then the event. It keeps only unfinished work."""
+    """The accounts of a conversation's unfinished work. Give it the spans that ended before an event, then that."""
 
     def __init__(self) -> None:
         self._pushed: dict[int, float] = {}
-        self._costs: defaultdict[int, dict[str, float]] = defaultdict(_no_costs)
+        self._costs: dict[int, dict[str, float]] = {}
         self._token2wav: dict[str, deque[Span]] = {"flow": deque(), "vocoder": deque()}
         self._last_done_ms = self._tts_ms = self._tts_total_ms = self._token2wav_total_ms = 0.0
         self._tts_calls = self.samples_made = 0
@@ -35,7 +29,8 @@ class Ledger:
 
     def span(self, span: Span) -> Record | None:
         """A `chunk` or `tts` record of stage_timing.jsonl, if this span completes one."""
-        self.compute_ms += span.ms * (span.kind == "compute")
+        if span.kind == "compute":
+            self.compute_ms += span.ms
         if span.stage == "input":
             self._pushed[span.frame] = span.start_ms
             self.frames_pushed += 1
@@ -44,16 +39,17 @@ class Ledger:
         elif span.kind == "compute" and span.stage == "tts":
             return self._tts(span)
         elif span.kind == "compute" and span.stage in _CHUNK_FIELDS:
-            self._costs[span.frame][_CHUNK_FIELDS["prefill" if span.label == "prefill" else span.stage]] += span.ms
+            costs = self._costs.setdefault(span.frame, dict.fromkeys(_CHUNK_FIELDS.values(), 0.0))
+            costs[_CHUNK_FIELDS["prefill" if span.label == "prefill" else span.stage]] += span.ms
             if span.stage == "llm" and span.label == "end":
-                costs = self._costs.pop(span.frame)
-                self._costs = defaultdict(_no_costs, {n: each for n, each in self._costs.items() if n > span.frame})
+                self._costs = {frame: each for frame, each in self._costs.items() if frame > span.frame}
                 return {"event": "chunk", "cnt": span.frame} | {name: round(ms, 3) for name, ms in costs.items()}
         return None
 
     def decision(self, event: Decision) -> Record:
         """A frame of perf_report.json."""
-        pushed, text = self._pushed.pop(event.frame), event.text.encode()
+        pushed = self._pushed.pop(event.frame)
+        text = event.text.encode()
         frame = {
             "user_seq": event.frame,
             "frame_id": event.frame,
@@ -84,7 +80,8 @@ class Ledger:
 
     def speech(self, event: Speech, first_sample: int) -> tuple[Record, Record]:
         """An audio chunk of perf_report.json, and its `t2w` record."""
-        (flow_ms, waited_ms), (vocoder_ms, _) = (self._claim(stage, event.frame) for stage in self._token2wav)
+        flow_ms, waited_ms = self._claim("flow", event.frame)
+        vocoder_ms, _ = self._claim("vocoder", event.frame)
         count = len(event.samples)
         self._token2wav_total_ms += flow_ms + vocoder_ms
         self._wav = (event.frame, self._wav[1] + 1 if self._wav[0] == event.frame else 0)
@@ -131,7 +128,8 @@ class Ledger:
 
     def _claim(self, stage: str, frame: int) -> tuple[float, float]:
         """Compute and queue wait up to the stage's next result for this frame. Discarded work is charged too."""
-        spans, totals = self._token2wav[stage], defaultdict[str, float](float)
+        spans = self._token2wav[stage]
+        totals = defaultdict[str, float](float)
         while spans and spans[0].frame <= frame:
             span = spans.popleft()
             totals[span.kind] += span.ms

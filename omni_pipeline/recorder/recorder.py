@@ -6,47 +6,44 @@ import json
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from typing import Any
 
-from omni_pipeline.engine.engine import Engine
-from omni_pipeline.events import Decision, Dropped, Heard, Speech
+from omni_pipeline import Decision, Dropped, Engine, Event, Heard, Interrupted, Speech
 from omni_pipeline.files import append_whole
 from omni_pipeline.media.wav import WavWriter
-from omni_pipeline.recorder.destination import REPLY, TIMING, TRANSCRIPT, Destination, writing
+from omni_pipeline.perf.reading import REPORT_VERSION, TIMING_NAME
+from omni_pipeline.perf.report import Record
+from omni_pipeline.recorder.destination import REPLY_NAME, TRANSCRIPT_NAME, Destination, writing
 from omni_pipeline.recorder.host import describe_host, peak_memory_mb, versions
-from omni_pipeline.recorder.ledger import Ledger, Record
+from omni_pipeline.recorder.ledger import Ledger
 from omni_pipeline.recorder.spool import Spool, write_json
 from omni_pipeline.recorder.trace import Trace
-from omni_pipeline.runtime.stage import Event, Interrupted
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.text import one_line
 
-REPORT_VERSION = 1
 _ARRAYS = ("frames", "audio_chunks", "interruptions", "drops", "stage_timing", "spans")
 
 
 class Recorder:
-    """The speech, the transcript and the stage timings are valid after every event; `close` writes the rest."""
+    """Writes a conversation down. The three streams are valid after every event, and `close` writes the rest."""
 
     def __init__(self, engine: Engine, destination: Destination, interval_ms: int, spans: deque[Span]) -> None:
         """The stages append to `spans`; the work on them is left to the thread that calls `record`."""
-        self._destination, self._interval_ms = destination, interval_ms
+        self._destination = destination
+        self._interval_ms = interval_ms
         self._settings = engine.settings
-        self._engine: dict[str, Any] = engine.describe()
+        self._engine = engine.describe()
         self._arrived = spans
         self.ledger = Ledger()
-        self._trace = Trace(self._engine["stages"])
         self._turn_start = (-1, 0)  # the latest turn with speech, and its first sample in the file
         self._line: object = None  # whose turn the transcript's open line is
-        self._unwritten = {TRANSCRIPT: "", TIMING: ""}
+        self._unwritten = {TRANSCRIPT_NAME: "", TIMING_NAME: ""}
         with writing(destination.folder), ExitStack() as files:
             self._streams = files.enter_context(destination.begin())
-            self._wav = WavWriter(self._streams[REPLY], self._engine["output_rate"])
+            self._wav = WavWriter(self._streams[REPLY_NAME], self._engine["output_rate"])
             self._arrays = {name: files.enter_context(closing(Spool(destination.folder))) for name in _ARRAYS}
             self._events = files.enter_context(closing(Spool(destination.folder)))
             self._files = files.pop_all()
-        for row in self._trace.header():
-            self._events.add(row)
+        self._trace = Trace(self._engine["stages"], self._events)
 
     def record(self, event: Event) -> Record | None:
         """Write an event down, and return its record in the perf report."""
@@ -79,7 +76,7 @@ class Recorder:
         """`outcome` says what the input was and how the run ended."""
         with writing(self._destination.folder), self._files:
             self._take_spans()
-            self._unwritten[TRANSCRIPT] += "\n" * (self._line is not None)
+            self._end_line()
             report = {"meta": self._meta(), "omni_pipeline": self._run(outcome), **self._arrays}
             try:
                 write_json(self._destination.report, report)
@@ -101,17 +98,16 @@ class Recorder:
     def _take_spans(self) -> None:
         while self._arrived:
             span = self._arrived.popleft()
-            self._arrays["spans"].add(
-                [span.stage, span.kind, span.frame, round(span.start_ms, 3), round(span.end_ms, 3), span.label]
-            )
-            for row in self._trace.events(span):
-                self._events.add(row)
+            row = [span.stage, span.kind, span.frame, round(span.start_ms, 3), round(span.end_ms, 3), span.label]
+            self._arrays["spans"].add(row)
+            self._trace.add(span)
             if timing := self.ledger.span(span):
                 self._time(timing)
 
     def _cut(self, event: Interrupted) -> None:
         """Take out of the reply what was made but never played."""
-        (turn, start), heard = self._turn_start, event.heard_samples
+        turn, start = self._turn_start
+        heard = event.heard_samples
         if heard is not None and turn == event.turn:
             self._wav.cut(min(start + heard, self._wav.length))
         heard_s = None if heard is None else round(heard / self._engine["output_rate"], 4)
@@ -119,16 +115,21 @@ class Recorder:
         self._arrays["interruptions"].add(record)
 
     def _time(self, record: Record) -> None:
-        self._unwritten[TIMING] += json.dumps(record) + "\n"
+        self._unwritten[TIMING_NAME] += json.dumps(record) + "\n"
         self._arrays["stage_timing"].add(record)
 
     def _transcribe(self, speaker: str, turn: int, text: str) -> None:
         text = one_line(text)
         if text.strip() and self._line != (speaker, turn):
-            self._unwritten[TRANSCRIPT] += "\n" * (self._line is not None) + f"{speaker}: {text.lstrip()}"
+            self._end_line()
+            self._unwritten[TRANSCRIPT_NAME] += f"{speaker}: {text.lstrip()}"
             self._line = (speaker, turn)
         elif self._line == (speaker, turn):
-            self._unwritten[TRANSCRIPT] += text
+            self._unwritten[TRANSCRIPT_NAME] += text
+
+    def _end_line(self) -> None:
+        if self._line is not None:
+            self._unwritten[TRANSCRIPT_NAME] += "\n"
 
     def _meta(self) -> Record:
         stages = self._engine["stages"]

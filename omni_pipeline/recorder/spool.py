@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from omni_pipeline.files import append_whole
+from omni_pipeline.files import append_whole, replacing
 
 _HELD_BYTES = 8192
 
@@ -44,16 +44,11 @@ class Spool:
 
 def write_json(path: Path, document: Mapping[str, object]) -> None:
     """Write an object whose values may be spools. A reader sees the whole file or none."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            for index, (key, value) in enumerate(document.items()):
-                file.write(f"{',' if index else '{'}\n{json.dumps(key)}: ".encode())
-                if isinstance(value, Spool):
-                    value.copy_to(file)
-                else:
-                    file.write(json.dumps(value, indent=2).encode())
-            file.write(b"\n}\n")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("wb") as file:
+        for index, (key, value) in enumerate(document.items()):
+            file.write(f"{',' if index else '{'}\n{json.dumps(key)}: ".encode())
+            if isinstance(value, Spool):
+                value.copy_to(file)
+            else:
+                file.write(json.dumps(value, indent=2).encode())
+        file.write(b"\n}\n")

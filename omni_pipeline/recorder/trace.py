@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
+from omni_pipeline.recorder.spool import Spool
 from omni_pipeline.runtime.timeline import Span
 
 
 class Trace:
-    """A track for each stage. Queue waits overlap one another, so they are asynchronous slices."""
+    """Adds to `events` a track for each stage. Queue waits overlap one another, so they are asynchronous slices."""
 
-    def __init__(self, stages: Iterable[str]) -> None:
+    def __init__(self, stages: Iterable[str], events: Spool) -> None:
         self._tracks = {name: number for number, name in enumerate(["input", *stages], 1)}
+        self._events = events
         self._waits = 0
-
-    def header(self) -> Iterator[dict[str, Any]]:
-        yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "omni_pipeline"}}
+        events.add({"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "omni_pipeline"}})
         for name, track in self._tracks.items():
-            yield {"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": name}}
-            yield {"ph": "M", "pid": 1, "tid": track, "name": "thread_sort_index", "args": {"sort_index": track}}
+            events.add({"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": name}})
+            events.add({"ph": "M", "pid": 1, "tid": track, "name": "thread_sort_index", "args": {"sort_index": track}})
 
-    def events(self, span: Span) -> Iterator[dict[str, Any]]:
+    def add(self, span: Span) -> None:
         start, end = round(span.start_ms * 1000), round(span.end_ms * 1000)
-        event: dict[str, Any] = {
-            "pid": 1,
-            "tid": self._tracks[span.stage],
-            "cat": span.kind,
-            "args": {"frame": span.frame},
-        }
+        track = self._tracks[span.stage]
+        event: dict[str, object] = {"pid": 1, "tid": track, "cat": span.kind, "args": {"frame": span.frame}}
         if span.kind == "wait":
             self._waits += 1
             event |= {"name": f"{span.stage} queue", "id": self._waits}
-            yield event | {"ph": "b", "ts": start}
-            yield event | {"ph": "e", "ts": end}
+            self._events.add(event | {"ph": "b", "ts": start})
+            self._events.add(event | {"ph": "e", "ts": end})
         else:
             lap = "" if span.label in ("result", "end") else f" {span.label}"
             name = "blocked" if span.kind == "blocked" else span.stage + lap
-            yield event | {"ph": "X", "ts": start, "dur": end - start, "name": name}
+            self._events.add(event | {"ph": "X", "ts": start, "dur": end - start, "name": name})

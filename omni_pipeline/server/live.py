@@ -23,7 +23,8 @@ from omni_pipeline import (
     Text,
 )
 from omni_pipeline.errors import StageError
-from omni_pipeline.recorder.ledger import Ledger, Record
+from omni_pipeline.perf.report import Record
+from omni_pipeline.recorder.ledger import Ledger
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.server.metrics import Metrics
 

@@ -12,30 +12,27 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from omni_pipeline import OmniError, Settings
 from omni_pipeline.commands.options import add_settings, read_settings, whole_number
 from omni_pipeline.commands.tune.candidates import Change, candidates
 from omni_pipeline.commands.tune.search import Search, spelled
 from omni_pipeline.commands.tune.trial import Trial, as_toml, run_trial
-from omni_pipeline.commands.view import notice, progress
-from omni_pipeline.errors import OmniError
-from omni_pipeline.perf.findings import warnings
-from omni_pipeline.perf.show.words import Words
+from omni_pipeline.commands.view import clear_progress, notice, progress
+from omni_pipeline.files import replacing
+from omni_pipeline.perf.remarks import warnings
+from omni_pipeline.perf.show.wording import Wording
+from omni_pipeline.perf.summary import NONSENSE
 from omni_pipeline.runtime.placement import allowed_cpus, cpu_quota, numa_nodes
-from omni_pipeline.settings import Settings
 from omni_pipeline.settings.loading import VARIABLES
 
 _MARK = "# Written by omni-pipeline tune"
-_VOIDING = ("never_speaks", "silent_audio", "stuck_output")
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", type=Path, default=Path("tuned.toml"), metavar="FILE", help="default: tuned.toml"
-    )
-    parser.add_argument("--budget", type=whole_number, default=600, metavar="S", help="seconds in all (default: 600)")
-    parser.add_argument(
-        "--repeats", type=whole_number, default=3, metavar="N", help="runs that confirm a gain (default: 3)"
-    )
+    add = parser.add_argument
+    add("-o", "--output", type=Path, default=Path("tuned.toml"), metavar="FILE", help="default: tuned.toml")
+    add("--budget", type=whole_number, default=600, metavar="S", help="seconds in all (default: 600)")
+    add("--repeats", type=whole_number, default=3, metavar="N", help="runs that confirm a gain (default: 3)")
     workload = parser.add_argument_group("the workload, as for duplex (default: the built-in question, in real time)")
     source = workload.add_mutually_exclusive_group()
     source.add_argument("--input", metavar="FILE")
@@ -57,11 +54,13 @@ def run(args: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     left = len(search.untried())
-    print(f"tried {search.tried} changes" + f"; the budget left {left} untried" * bool(left))
-    gain = (
-        f"{spelled(search.best)}: {1 - search.lag_ratio:.0%} less lag" if search.best else "the starting settings stay"
-    )
-    print(f"{gain}\nuse them with --config {args.output}")
+    untried = f"; the budget left {left} untried" if left else ""
+    print(f"tried {len(search.tried)} changes{untried}")
+    if search.best:
+        print(f"{spelled(search.best)}: {1 - search.lag_ratio:.0%} less lag")
+    else:
+        print("the starting settings stay")
+    print(f"use them with --config {args.output}")
     for variable, names in VARIABLES.items():
         if os.environ.get(variable) and search.best.keys() & names:
             notice(f"{variable} is set, and would override the file: unset it")
@@ -69,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _search(settings: Settings, args: argparse.Namespace) -> Search:
-    began, flags = time.monotonic(), _workload(args)
+    began = time.monotonic()
     nodes = {node: usable for node, cpus in numa_nodes().items() if (usable := cpus & allowed_cpus())}
     cpus = min(len(allowed_cpus()), cpu_quota() or sys.maxsize)
 
@@ -79,17 +78,17 @@ def _search(settings: Settings, args: argparse.Namespace) -> Search:
     def measure(change: Change) -> Trial:
         progress(f"{clock()} running {spelled(change) or 'the starting settings'}"[:100])
         try:
-            return run_trial(settings.changed(change), flags, began + args.budget - time.monotonic())
+            return run_trial(settings.changed(change), _workload(args), began + args.budget - time.monotonic())
         finally:
-            print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+            clear_progress()
 
     try:
         search = Search(measure, lambda trial: candidates(trial.analysis, nodes, cpus), args.repeats)
     except subprocess.TimeoutExpired:
         raise OmniError(f"one run takes over the whole budget of {args.budget} s: raise --budget") from None
     for found in warnings(search.trial.analysis):
-        if found.code in _VOIDING:
-            raise OmniError(f"{Words('en').finding(found)}. Choose another --input, or add --tail")
+        if found.code in ("never_speaks", *NONSENSE):
+            raise OmniError(f"{Wording('en').remark(found)}. Choose another --input, or add --tail")
     _write(args.output, settings, search)
     with suppress(subprocess.TimeoutExpired):
         for line in search.steps():
@@ -117,6 +116,5 @@ def _check_output(path: Path) -> None:
 def _write(path: Path, settings: Settings, search: Search) -> None:
     host = search.trial.analysis.report.part("host")
     header = f"{_MARK} on {host['cpus']} CPUs of {host['processor']}.\n# Changed: {spelled(search.best) or 'nothing'}\n"
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(header + as_toml(settings.changed(search.best)), encoding="utf-8")
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_text(header + as_toml(settings.changed(search.best)), encoding="utf-8")

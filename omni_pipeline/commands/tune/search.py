@@ -18,22 +18,23 @@ def spelled(change: Change) -> str:
 
 
 class Search:
-    """`measure` runs the starting settings with some changes. Whenever it raises, `best` is still sound."""
+    """Tries changes one by one. `measure` runs the starting settings with some; if it raises, `best` still holds."""
 
     def __init__(
         self, measure: Callable[[Change], Trial], propose: Callable[[Trial], list[Change]], repeats: int
     ) -> None:
-        self._measure, self._propose, self._repeats = measure, propose, repeats
+        self._measure = measure
+        self._propose = propose
+        self._repeats = repeats
         self.trial = self._first = measure({})  # `trial` is always a run of the best settings
         self._lags = [self._first.lag_ms]
         self._reproducible = True
-        self._seen: list[Change] = []
+        self.tried: list[Change] = []
         self.best: Change = {}
-        self.tried = 0
         self.lag_ratio = 1.0  # of the best to the start: the product of each kept change's own
 
     def untried(self) -> list[Change]:
-        return [change for change in self._propose(self.trial) if change not in self._seen]
+        return [change for change in self._propose(self.trial) if change not in self.tried]
 
     def steps(self) -> Iterator[str]:
         """A line of progress for each result."""
@@ -48,8 +49,7 @@ class Search:
                 result = self._try(untried[0])
             except OmniError as error:
                 result = f"failed: {error}"
-            self._seen.append(untried[0])
-            self.tried += 1
+            self.tried.append(untried[0])
             yield f"{spelled(untried[0])}: {result}"
 
     def _try(self, change: Change) -> str:
@@ -73,12 +73,14 @@ class Search:
         if fmean(old) - fmean(new) <= max(margin(old, new), _LEAST_GAIN * fmean(old)):
             self._lags += old
             return f"{figures}, no better beyond noise"
-        self.best, self.trial, self._lags = settings, trial, new
+        self.best = settings
+        self.trial = trial
+        self._lags = new
         self.lag_ratio *= fmean(new) / fmean(old)
         return f"{figures}, kept"
 
     def _alters(self, trial: Trial) -> bool:
-        """A thread count can round differently, and a node of another size changes the default count."""
+        """Whether the output may differ. Thread counts change the rounding, and a node's size sets their default."""
         if self._reproducible:
             return trial.output != self._first.output
         return _threads(trial) != _threads(self._first)

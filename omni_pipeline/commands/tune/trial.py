@@ -8,20 +8,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
-from omni_pipeline.errors import OmniError
+from omni_pipeline import OmniError, Settings
 from omni_pipeline.perf.analysis import Analysis, analyse
 from omni_pipeline.perf.reading import read_report
-from omni_pipeline.recorder.destination import TRANSCRIPT
-from omni_pipeline.settings.schema import CONFIG_VERSION, Settings
+from omni_pipeline.recorder.destination import TRANSCRIPT_NAME
 from omni_pipeline.settings.loading import VARIABLES, flatten
+from omni_pipeline.settings.schema import CONFIG_VERSION
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     analysis: Analysis
     output: tuple[str, str]  # the hash of its speech, and its transcript
 
@@ -32,19 +31,18 @@ class Trial:
         The pooled RTF would not do, since it cannot see queues. Unpaced frames are all due at the start.
         """
         report = self.analysis.report
-        paced = bool(report.meta["stream_interval_ms"])
-        due = {frame.number: (frame.push or 0) * paced for frame in report.frames}
-        decisions = [(frame.done or 0) - due[frame.number] for frame in report.frames]
+        due = {frame.number: frame.push or 0 for frame in report.frames} if report.meta["stream_interval_ms"] else {}
+        decisions = [(frame.done or 0) - due.get(frame.number, 0) for frame in report.frames]
         speech = [chunk.complete - due.get(chunk.source or 0, 0) for chunk in report.chunks]
         return sum(fmean(times) for times in (decisions, speech) if times)
 
 
 def run_trial(settings: Settings, flags: Sequence[str], timeout_s: float | None = None) -> Trial:
-    """`flags` name the input. Raises `subprocess.TimeoutExpired` after ending a run that takes too long."""
+    """Run `duplex` on the input that `flags` name. One that takes too long is ended, and raises `TimeoutExpired`."""
     # The settings hold what these variables said, and the variables would override the file.
     environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
     with tempfile.TemporaryDirectory(prefix="omni-trial-") as name:
-        folder, config = Path(name), Path(name, "settings.toml")
+        config = Path(name, "settings.toml")
         config.write_text(as_toml(settings), encoding="utf-8")
         command = [sys.executable, "-m", "omni_pipeline.duplex", "--config", str(config), "-o", name, *flags]
         done = subprocess.run(
@@ -54,8 +52,9 @@ def run_trial(settings: Settings, flags: Sequence[str], timeout_s: float | None 
             lines = done.stderr.decode(errors="replace").strip().splitlines()
             said = lines[-1].removeprefix("error: ") if lines else ""
             raise OmniError(said if done.returncode == 1 else f"duplex ended with code {done.returncode}. {said}")
-        report = read_report(folder)
-        return Trial(analyse(report), (report.own["speech_sha256"], (folder / TRANSCRIPT).read_text(encoding="utf-8")))
+        report = read_report(Path(name))
+        transcript = Path(name, TRANSCRIPT_NAME).read_text(encoding="utf-8")
+        return Trial(analyse(report), (report.own["speech_sha256"], transcript))
 
 
 def as_toml(settings: Settings) -> str:

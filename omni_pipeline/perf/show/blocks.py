@@ -17,7 +17,7 @@ class Heading(NamedTuple):
     level: int = 2
 
 
-class Line(NamedTuple):
+class Paragraph(NamedTuple):
     text: str
     tone: str = ""  # a class of page.css
 
@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """For HTML alone, like `Chart`."""
+    """A row of headline figures. Only HTML shows it, like `Chart`."""
 
     figures: Sequence[tuple[str, str, str]]  # label, value, tone
 
@@ -39,19 +39,19 @@ class Chart(NamedTuple):
     svg: str
 
 
-Block = Heading | Line | Table | Tiles | Chart
+PageBlock = Heading | Paragraph | Table | Tiles | Chart
 
 
 def escape(text: object) -> str:
     return html.escape(one_line(str(text)))
 
 
-def as_text(blocks: Sequence[Block]) -> str:
+def as_text(blocks: Sequence[PageBlock]) -> str:
     lines = []
     for block in blocks:
         if isinstance(block, Heading):
             lines += ["", one_line(block.text)]
-        elif isinstance(block, Line):
+        elif isinstance(block, Paragraph):
             lines.append(f"  {one_line(block.text)}")
         elif isinstance(block, Table):
             lines += _aligned(block)
@@ -71,28 +71,26 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
 
 
-def as_markdown(blocks: Sequence[Block]) -> str:
+def as_markdown(blocks: Sequence[PageBlock]) -> str:
     parts = []
     for block in blocks:
         if isinstance(block, Heading):
             parts.append(f"{'#' * block.level} {_literal(block.text)}")
-        elif isinstance(block, Line):
+        elif isinstance(block, Paragraph):
             parts.append(_literal(block.text))
         elif isinstance(block, Table) and block.rows:
             rule = ["--:" if column in block.numeric else "---" for column in range(len(block.rows[0]))]
-            header, *rows = (
-                [_literal(cell) for cell in row] for row in (block.header or [""] * len(rule), *block.rows)
-            )
-            parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
+            rows = (block.header or [""] * len(rule), rule, *block.rows)
+            parts.append("\n".join(f"| {' | '.join(map(_literal, row))} |" for row in rows))
     return "\n\n".join(parts) + "\n"
 
 
 def _literal(text: str) -> str:
-    """An underscore within a word is no markup, and is left readable."""
+    """Escape Markdown's markup. An underscore within a word is none, and is left readable."""
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(one_line(text), quote=False))
 
 
-def as_html(blocks: Sequence[Block], language: str) -> str:
+def as_html(blocks: Sequence[PageBlock], language: str) -> str:
     title = next(block.text for block in blocks if isinstance(block, Heading))
     body = "\n".join(map(_element, blocks))
     return f"""<!DOCTYPE html>
@@ -110,10 +108,10 @@ def as_html(blocks: Sequence[Block], language: str) -> str:
 """
 
 
-def _element(block: Block) -> str:
+def _element(block: PageBlock) -> str:
     if isinstance(block, Heading):
         return f"<h{block.level}>{escape(block.text)}</h{block.level}>"
-    if isinstance(block, Line):
+    if isinstance(block, Paragraph):
         return f'<p class="{block.tone}">{escape(block.text)}</p>'
     if isinstance(block, Chart):
         return f'<h2>{escape(block.title)}</h2>\n<div class="wide">{block.svg}</div>'
@@ -122,10 +120,10 @@ def _element(block: Block) -> str:
             f'<div><b class="{tone}">{escape(value)}</b>{escape(label)}</div>' for label, value, tone in block.figures
         )
         return f'<div class="tiles">{"".join(tiles)}</div>'
-    rows = []
-    for tag, row in (("th", block.header), *(("td", row) for row in block.rows)):
+    lines = ['<div class="wide"><table>']
+    for row in filter(None, (block.header, *block.rows)):
+        tag = "th" if row is block.header else "td"
         kinds = ("number" if column in block.numeric else "words" for column in range(len(row)))
-        rows.append(
-            "".join(f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for cell, kind in zip(row, kinds, strict=True))
-        )
-    return '<div class="wide"><table>\n' + "".join(f"<tr>{row}</tr>\n" for row in rows if row) + "</table></div>"
+        cells = (f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for cell, kind in zip(row, kinds, strict=True))
+        lines.append(f"<tr>{''.join(cells)}</tr>")
+    return "\n".join([*lines, "</table></div>"])

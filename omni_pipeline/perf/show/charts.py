@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -10,9 +11,10 @@ from omni_pipeline.perf.analysis import Analysis
 from omni_pipeline.perf.occupancy import depths, stays
 from omni_pipeline.perf.report import Report
 from omni_pipeline.perf.show.blocks import Chart, escape
-from omni_pipeline.perf.show.words import Words
+from omni_pipeline.perf.show.wording import Wording
 
 _WIDTH, _LEFT, _PLOT, _ROW = 1000, 110, 790, 24  # pixels
+_SPAN_PLACES = {"compute": (1, 15), "blocked": (6, 5), "wait": (17, 4)}  # top and height, within a row
 _WINDOW_MS = 90_000  # of a longer run, the timeline shows this much
 _MOST_SHAPES = 20_000
 
@@ -21,7 +23,8 @@ class _Canvas:
     """Labelled rows over one axis, from `first` to `last`."""
 
     def __init__(self, first: float, last: float) -> None:
-        self._first, self._last = first, last
+        self._first = first
+        self._last = last
         self._shapes: list[str] = []
         self.top = 0
 
@@ -29,7 +32,8 @@ class _Canvas:
         return _LEFT + _PLOT * min(max((value - self._first) / (self._last - self._first), 0), 1)
 
     def row(self, label: str, remark: str = "") -> None:
-        self.top += _ROW * bool(self._shapes)
+        if self._shapes:
+            self.top += _ROW
         self.text(_LEFT - 8, 15, label, anchor="end")
         self.text(_LEFT + _PLOT + 8, 15, remark, "faint")
         self.rect(_LEFT, _PLOT, "lane")
@@ -40,7 +44,7 @@ class _Canvas:
 
     def rect(self, x: float, width: float, style: str, tip: str = "", y: float = 1, height: float = 20) -> None:
         place = f'x="{x:.1f}" y="{self.top + y:.1f}" width="{width:.1f}" height="{height:.1f}"'
-        title = f"<title>{escape(tip)}</title>" * bool(tip)
+        title = f"<title>{escape(tip)}</title>" if tip else ""
         self._shapes.append(f'<rect class="{escape(style)}" {place}>{title}</rect>')
 
     def text(self, x: float, y: float, text: str, style: str = "", anchor: str = "start") -> None:
@@ -50,7 +54,8 @@ class _Canvas:
     def axis(self, scale: float = 1, unit: str = "") -> None:
         self.top += _ROW
         rough = (self._last - self._first) / scale / 10
-        step = next(n for n in (m * 10 ** math.floor(math.log10(rough)) for m in (1, 2, 5, 10)) if n >= rough)
+        power = 10 ** math.floor(math.log10(rough))
+        step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
         for tick in range(math.ceil(self._first / scale / step), math.floor(self._last / scale / step) + 1):
             self.rect(self.x(tick * step * scale) - 0.5, 1, "grid", y=-2, height=5)
             self.text(self.x(tick * step * scale), 15, f"{tick * step:g}{unit}", "faint", "middle")
@@ -71,7 +76,7 @@ class _Canvas:
         return Chart(title, f"<svg {frame}>{''.join(self._shapes)}</svg>")
 
 
-def charts(analysis: Analysis, say: Words) -> Iterator[Chart]:
+def charts(analysis: Analysis, say: Wording) -> Iterator[Chart]:
     report = analysis.report
     if analysis.stages:
         yield _shares(analysis, say)
@@ -82,8 +87,9 @@ def charts(analysis: Analysis, say: Words) -> Iterator[Chart]:
         yield _queues(report, end, say)
 
 
-def _shares(analysis: Analysis, say: Words) -> Chart:
-    (name, rtf), shares = analysis.rtf, analysis.stage_rtf
+def _shares(analysis: Analysis, say: Wording) -> Chart:
+    name, rtf = analysis.rtf
+    shares = analysis.stage_rtf
     canvas = _Canvas(0, 1.1 * max(1, sum(shares.values()), *(stage.load for stage in analysis.stages.values())))
     if shares:
         canvas.row(say(name), f"{rtf:.2f}")
@@ -101,20 +107,10 @@ def _shares(analysis: Analysis, say: Words) -> Chart:
     return canvas.chart(say("shares"))
 
 
-def _played(analysis: Analysis) -> Iterator[tuple[float, float]]:
-    """From each turn's first chunk until it has been played, or is cut off."""
-    cuts = iter(sorted(analysis.report.interruptions))
-    cut = -math.inf
-    for turn in analysis.turns:
-        if turn.chunks:
-            start = turn.chunks[0].complete
-            while cut < start:
-                cut = next(cuts, math.inf)
-            yield start, min(start + 1000 * turn.seconds + turn.buffer_ms, cut)
-
-
-def _timeline(analysis: Analysis, end: float, say: Words) -> Chart:
-    report, first, title = analysis.report, 0.0, say("timeline")
+def _timeline(analysis: Analysis, end: float, say: Wording) -> Chart:
+    report = analysis.report
+    first = 0.0
+    title = say("timeline")
     if end > _WINDOW_MS:
         slowest = max(report.frames, key=lambda frame: frame.total or 0, default=None)
         first = min(max(((slowest and slowest.done) or 0) - _WINDOW_MS / 2, 0), end - _WINDOW_MS)
@@ -125,36 +121,44 @@ def _timeline(analysis: Analysis, end: float, say: Words) -> Chart:
     canvas.row(say("row_decision"))
     for frame in report.frames:
         if frame.push is not None and frame.done is not None and frame.done >= first and frame.push <= end:
-            state = "idle" if frame.idle else "speak" if frame.speak else "listen"
+            state = "speak" if frame.speak else "listen"
+            if frame.idle:
+                state = "idle"
             tip = f"#{frame.number} {say(f'key_{state}')} {frame.done - frame.push:.0f} ms {frame.text or ''}"
             canvas.bar(frame.push, frame.done, state, tip, y=1 + 7 * (frame.number % 3), height=6)  # they overlap
-    shown = [span for span in report.spans if span.end >= first and span.start <= end]
-    for stage in analysis.stages if report.spans else ():
-        canvas.row(stage)
-        for span in shown:
-            ms = span.end - span.start
-            if span.stage == stage and ms >= 0.5:
-                y, height = {"compute": (1, 15), "blocked": (6, 5), "wait": (17, 4)}[span.kind]
-                style = f"compute {stage}" if span.kind == "compute" else span.kind
-                canvas.bar(
-                    span.start, span.end, style, f"#{span.frame} {say(f'key_{span.kind}')} {ms:.1f} ms", y, height
-                )
+    keys = ["listen", "speak", "idle"]
+    if report.spans:
+        keys += ["compute", "wait", "blocked"]
+        shown = [span for span in report.spans if span.end >= first and span.start <= end]
+        for stage in analysis.stages:
+            canvas.row(stage)
+            for span in shown:
+                if span.stage == stage and (ms := span.end - span.start) >= 0.5:
+                    style = f"compute {stage}" if span.kind == "compute" else span.kind
+                    tip = f"#{span.frame} {say(f'key_{span.kind}')} {ms:.1f} ms"
+                    canvas.bar(span.start, span.end, style, tip, *_SPAN_PLACES[span.kind])
+
     canvas.row(say("row_playback"))
-    for start, stop in _played(analysis):
-        canvas.bar(start, stop, "speak")
+    cuts = [*sorted(report.interruptions), math.inf]
+    for turn in analysis.turns:
+        if turn.chunks:  # from the first of them until the turn has been played, or is cut off
+            start = turn.chunks[0].complete
+            cut = cuts[bisect_left(cuts, start)]
+            canvas.bar(start, min(start + 1000 * turn.seconds + turn.buffer_ms, cut), "speak")
     for gap in (gap for turn in analysis.turns for gap in turn.gaps):
         canvas.bar(gap.start, gap.start + gap.ms, "gap", f"{say('key_gap')} {gap.ms:.0f} ms")
     canvas.axis(1000, " s")
-    keys = ["listen", "speak", "idle", *["compute", "wait", "blocked"] * bool(report.spans), "gap"]
-    canvas.legend((key, say(f"key_{key}")) for key in keys)
+    canvas.legend((key, say(f"key_{key}")) for key in [*keys, "gap"])
     return canvas.chart(title)
 
 
-def _queues(report: Report, end: float, say: Words) -> Chart:
+def _queues(report: Report, end: float, say: Wording) -> Chart:
     canvas = _Canvas(0, end)
     for stage, items in stays(report).items():
-        columns, depth = depths(items, end, _PLOT), report.part("stages").get(stage, {}).get("queue")
-        peak, x = max(columns), _LEFT
+        columns = depths(items, end, _PLOT)
+        depth = report.part("stages").get(stage, {}).get("queue")
+        peak = max(columns)
+        x = _LEFT
         label = say("input") if stage == "input" else stage
         canvas.row(label, say("peak_of" if depth else "peak", peak=peak, depth=depth))
         for level, run in groupby(columns):

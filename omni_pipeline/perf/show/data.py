@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 
 from omni_pipeline.perf.advice import advise
 from omni_pipeline.perf.analysis import Analysis
 from omni_pipeline.perf.compare import Comparison
-from omni_pipeline.perf.findings import Finding, notes, warnings
+from omni_pipeline.perf.remarks import Remark, notes, warnings
 from omni_pipeline.perf.report import Record
 from omni_pipeline.perf.show.comparison_page import comparison_notes
-from omni_pipeline.perf.show.words import Words
+from omni_pipeline.perf.show.wording import Wording
 
 VERSION = 1
 _COPIED = ("status", "facts", "input", "host", "versions", "peak_memory_mb", "device_peaks")
 
 
-def run_data(analysis: Analysis, broken: Sequence[Finding], say: Words) -> Record:
-    report, pooled, advice = analysis.report, analysis.pooled, advise(analysis)
+def run_data(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> Record:
+    report = analysis.report
+    advice = advise(analysis)
     stages = {
         name: {key: getattr(stage, key) for key in ("compute_ms", "wait_ms", "blocked_ms", "load")}
         | report.part("stages").get(name, {})
@@ -27,9 +27,9 @@ def run_data(analysis: Analysis, broken: Sequence[Finding], say: Words) -> Recor
     return {
         "version": VERSION,
         "file": str(report.path),
-        **(asdict(analysis.upstream) if analysis.upstream else {}),
-        "pooled_rtf": pooled.rtf if pooled else None,
-        "core_frames": len(pooled.core) if pooled else None,
+        **(analysis.upstream._asdict() if analysis.upstream else {}),
+        "pooled_rtf": analysis.pooled.rtf if analysis.pooled else None,
+        "core_frames": len(analysis.pooled.core) if analysis.pooled else None,
         "compute_rtf": analysis.compute_rtf,
         "stage_rtf": analysis.stage_rtf,
         "stages": stages,
@@ -42,11 +42,11 @@ def run_data(analysis: Analysis, broken: Sequence[Finding], say: Words) -> Recor
         "notes": _worded(notes(analysis), say),
         "broken_limits": _worded(broken, say),
         "bottleneck": {"stage": advice.stage, "load": advice.load},
-        "try_next": {"setting": advice.setting, "reason": say.finding(advice.reason)},
+        "try_next": {"setting": advice.setting, "reason": say.remark(advice.reason)},
     }
 
 
-def comparison_data(comparison: Comparison, broken: Sequence[Finding], say: Words) -> Record:
+def comparison_data(comparison: Comparison, broken: Sequence[Remark], say: Wording) -> Record:
     return {
         "version": VERSION,
         "rows": [row._asdict() for row in comparison.rows],
@@ -59,5 +59,5 @@ def comparison_data(comparison: Comparison, broken: Sequence[Finding], say: Word
     }
 
 
-def _worded(findings: Iterable[Finding], say: Words) -> list[Record]:
-    return [{"code": found.code, "text": say.finding(found)} for found in findings]
+def _worded(remarks: Iterable[Remark], say: Wording) -> list[Record]:
+    return [{"code": remark.code, "text": say.remark(remark)} for remark in remarks]

@@ -2,97 +2,102 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from omni_pipeline.perf.advice import advise
 from omni_pipeline.perf.analysis import Analysis
-from omni_pipeline.perf.findings import Finding, notes, warnings
-from omni_pipeline.perf.show.blocks import Block, Heading, Line, Table, Tiles
+from omni_pipeline.perf.remarks import Remark, notes, warnings
+from omni_pipeline.perf.show.blocks import Heading, PageBlock, Paragraph, Table, Tiles
 from omni_pipeline.perf.show.charts import charts
-from omni_pipeline.perf.show.words import Words, number
+from omni_pipeline.perf.show.wording import Wording, number
 from omni_pipeline.perf.upstream import Upstream
 
-_ROOM_IN_TEXT, _ROOM_IN_HTML = (12, 60), (200, 1000)  # turns, and characters of each
+_TONES = {"note": "note", "warning": "warning", "limit": "fail"}
 
 
-def text_blocks(analysis: Analysis, broken: Sequence[Finding], say: Words) -> list[Block]:
-    """A terminal shows the end, so the conclusion comes last."""
-    findings = list(_findings(analysis, broken, say))
-    return [
-        Heading(say("title"), 1),
-        *_details(analysis, _ROOM_IN_TEXT, say),
-        *[Heading(say("findings"))] * bool(findings),
-        *findings,
-        Heading(say("conclusion")),
-        *conclusion(analysis, say),
-    ]
+def text_blocks(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> Iterator[PageBlock]:
+    """The page for a terminal, which shows the end, so the conclusion comes last."""
+    yield Heading(say("title"), level=1)
+    yield from _details(analysis, say, most_turns=12, most_characters=60)
+    lines = remark_lines("note", notes(analysis), say) + _faults(analysis, broken, say)
+    yield from ending(lines, say("conclusion"), analysis, say)
 
 
-def html_blocks(analysis: Analysis, broken: Sequence[Finding], say: Words) -> list[Block]:
-    findings = list(_findings(analysis, broken, say))
-    return [
-        Heading(say("title"), 1),
-        _tiles(analysis, say),
-        *conclusion(analysis, say),
-        *(line for line in findings if line.tone != "note"),
-        *charts(analysis, say),
-        Heading(say("run")),
-        *(line for line in findings if line.tone == "note"),
-        *_details(analysis, _ROOM_IN_HTML, say),
-    ]
+def html_blocks(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> Iterator[PageBlock]:
+    yield Heading(say("title"), level=1)
+    yield _tiles(analysis, say)
+    yield from _conclusion(analysis, say)
+    yield from _faults(analysis, broken, say)
+    yield from charts(analysis, say)
+    yield Heading(say("run"))
+    yield from remark_lines("note", notes(analysis), say)
+    yield from _details(analysis, say, most_turns=200, most_characters=1000)
 
 
-def conclusion(analysis: Analysis, say: Words) -> Iterator[Line]:
+def remark_lines(kind: str, remarks: Iterable[Remark], say: Wording, prefix: str = "") -> list[Paragraph]:
+    return [Paragraph(say(kind, text=prefix + say.remark(remark)), _TONES[kind]) for remark in remarks]
+
+
+def ending(remarks: Sequence[Paragraph], title: str, analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
+    if remarks:
+        yield Heading(say("findings"))
+        yield from remarks
+    yield Heading(title)
+    yield from _conclusion(analysis, say)
+
+
+def _faults(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> list[Paragraph]:
+    return remark_lines("warning", warnings(analysis), say) + remark_lines("limit", broken, say)
+
+
+def _conclusion(analysis: Analysis, say: Wording) -> Iterator[Paragraph]:
     advice = advise(analysis)
     if advice.stage is None or advice.load is None:
-        yield Line(say("no_bottleneck"), "advice")
+        yield Paragraph(say("no_bottleneck"), "advice")
     else:
         stage = advice.stage if analysis.stages else say(advice.stage)
-        yield Line(
-            say("bottleneck" if advice.load < 1 else "bottleneck_behind", stage=stage, load=advice.load), "advice"
-        )
-    yield Line(say("next", setting=advice.setting, reason=say.finding(advice.reason)), "advice")
+        key = "bottleneck" if advice.load < 1 else "bottleneck_behind"
+        yield Paragraph(say(key, stage=stage, load=advice.load), "advice")
+    yield Paragraph(say("next", setting=advice.setting, reason=say.remark(advice.reason)), "advice")
 
 
-def _tiles(analysis: Analysis, say: Words) -> Tiles:
-    (name, rtf), upstream, playback = analysis.rtf, analysis.upstream, analysis.playback
-    figures = [(say(name) + say("on_seeded") * analysis.report.seeded, number(rtf, 2), "")]
-    if upstream:
+def _tiles(analysis: Analysis, say: Wording) -> Tiles:
+    name, rtf = analysis.rtf
+    seeded = say("on_seeded") if analysis.report.seeded else ""
+    figures = [(say(name) + seeded, number(rtf, 2), "")]
+    if upstream := analysis.upstream:
         figures += [
             (say("llm_p50_ms"), number(upstream.llm_p50_ms), ""),
             (say("heard_p50_ms"), number(analysis.first_audio.p50_ms), ""),
-            (say("longest_gap_ms"), number(playback.longest_gap_ms if playback else None), ""),
+            (say("longest_gap_ms"), number(analysis.playback.longest_gap_ms if analysis.playback else None), ""),
             (say("upstream"), say(upstream.verdict), upstream.verdict),
         ]
     return Tiles(figures)
 
 
-def _findings(analysis: Analysis, broken: Sequence[Finding], say: Words) -> Iterator[Line]:
-    kinds = (("note", "note", notes(analysis)), ("warning", "warning", warnings(analysis)), ("limit", "fail", broken))
-    for key, tone, found in kinds:
-        yield from (Line(say(key, text=say.finding(each)), tone) for each in found)
-
-
-def _details(analysis: Analysis, room: tuple[int, int], say: Words) -> Iterator[Block]:
+def _details(analysis: Analysis, say: Wording, *, most_turns: int, most_characters: int) -> Iterator[PageBlock]:
     yield Table((), list(_run(analysis, say)))
     if analysis.upstream:
         yield from _upstream(analysis.upstream, say)
     yield from _speed(analysis, say)
-    yield from _stages(analysis, say)
-    yield from _listener(analysis, room, say)
+    if analysis.report.spans:
+        yield from _stages(analysis, say)
+    if analysis.turns:
+        yield from _listener(analysis, say, most_turns, most_characters)
 
 
 def _listing(values: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in sorted(values.items()))
 
 
-def _run(analysis: Analysis, say: Words) -> Iterator[tuple[str, str]]:
-    report, unknown = analysis.report, say("unrecorded")
-    facts, stages = report.part("facts"), report.part("stages").values()
-    traits = _listing({name: facts[name] for name in ("backend", "weights", "llm size") if name in facts})
+def _run(analysis: Analysis, say: Wording) -> Iterator[tuple[str, str]]:
+    report = analysis.report
+    unknown = say("unrecorded")
+    stages = report.part("stages").values()
+    traits = f" ({_listing(report.traits)})" if report.traits else ""
     threads = sorted({stage["threads"] for stage in stages}) or [report.meta.get("n_threads", -1)]
     yield say("file"), str(report.path)
-    yield say("engine"), (report.engine or unknown) + f" ({traits})" * bool(traits)
+    yield say("engine"), (report.engine or unknown) + traits
     yield say("model"), str(report.meta.get("llm_path", unknown))
     yield say("device"), ", ".join(sorted({stage["device"] for stage in stages})) or unknown
     yield say("threads"), unknown if threads == [-1] else ", ".join(map(str, threads))
@@ -104,17 +109,16 @@ def _run(analysis: Analysis, say: Words) -> Iterator[tuple[str, str]]:
         yield say("input"), str(report.part("input").get("name", unknown))
     for device, peaks in report.part("device_peaks").items():
         yield device, _listing(peaks) if isinstance(peaks, dict) else str(peaks)
-    yield (
-        say("frames"),
-        say("frame_counts" if analysis.frames.expected else "frame_counts_open", **analysis.frames._asdict()),
-    )
+    key = "frame_counts" if analysis.frames.expected else "frame_counts_open"
+    yield say("frames"), say(key, **analysis.frames._asdict())
     if analysis.upstream:
-        speak, idle = sum(frame.talks for frame in report.frames), sum(frame.idle for frame in report.frames)
-        listen, interval = len(report.frames) - speak - idle, analysis.upstream.interval_ms
-        yield "", say("frame_states", listen=listen, speak=speak, idle=idle, interval=interval)
+        speak = sum(frame.talks for frame in report.frames)
+        idle = sum(frame.idle for frame in report.frames)
+        listen = len(report.frames) - speak - idle
+        yield "", say("frame_states", listen=listen, speak=speak, idle=idle, interval=analysis.upstream.interval_ms)
 
 
-def _upstream(up: Upstream, say: Words) -> Iterator[Block]:
+def _upstream(up: Upstream, say: Wording) -> Iterator[PageBlock]:
     def line(key: str, digits: int, unit: str, **values: float | None) -> str:
         return say(key, **{name: number(value, digits, unit) for name, value in values.items()})
 
@@ -123,60 +127,60 @@ def _upstream(up: Upstream, say: Words) -> Iterator[Block]:
     )
     after = {"after50": up.decision_to_audio_p50_ms, "after95": up.decision_to_audio_p95_ms}
     first = line("first_audio_line", 0, "ms", p50=up.first_audio_p50_ms, p95=up.first_audio_p95_ms, **after)
-    checked = {"llm": llm, "first_audio": first, "tts_rtf": number(up.tts_rtf, 2)}
     marks = {True: say("pass"), False: say("fail"), None: say("skip")}
     rows = [
-        *((say(name), marks[up.checks[name]], text) for name, text in checked.items()),
+        (say("llm"), marks[up.checks["llm"]], llm),
+        (say("first_audio"), marks[up.checks["first_audio"]], first),
+        (say("tts_rtf"), marks[up.checks["tts_rtf"]], number(up.tts_rtf, 2)),
         (say("e2e_rtf"), "", number(up.e2e_rtf, 2)),
         (say("turns"), "", say("turn_counts", speak=up.speak_turns, audio=up.audio_turns, matched=up.matched_turns)),
         (say("chunks"), "", line("chunk_line", 2, "s", least=up.chunk_min_s, p50=up.chunk_p50_s, most=up.chunk_max_s)),
     ]
     yield Heading(say("upstream"))
     yield Table((), rows)
-    yield Line(say("verdict_line", verdict=say(up.verdict), code=up.exit_code), up.verdict)
+    yield Paragraph(say("verdict_line", verdict=say(up.verdict), code=up.exit_code), up.verdict)
 
 
-def _speed(analysis: Analysis, say: Words) -> Iterator[Block]:
-    pooled, shares = analysis.pooled, analysis.stage_rtf
+def _speed(analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
+    pooled = analysis.pooled
     if pooled or analysis.compute_rtf:
         yield Heading(say("speed"))
     if analysis.compute_rtf:
-        yield Line(say("compute_line", rtf=analysis.compute_rtf, speech_s=analysis.report.speech_s))
+        yield Paragraph(say("compute_line", rtf=analysis.compute_rtf, speech_s=analysis.report.speech_s))
     if pooled:
-        yield Line(say("pooled_line", rtf=pooled.rtf, scored=len(pooled.scored), count=len(pooled.frames)))
-    if total := sum(shares.values()):
-        rows = [(stage, number(share, 4), f"{share / total:.0%}") for stage, share in shares.items()]
+        yield Paragraph(say("pooled_line", rtf=pooled.rtf, scored=len(pooled.scored), count=len(pooled.frames)))
+    if total := sum(analysis.stage_rtf.values()):
+        rows = [(stage, number(share, 4), f"{share / total:.0%}") for stage, share in analysis.stage_rtf.items()]
         yield Table(say("share_columns").split("|"), rows, range(1, 3))
 
 
-def _stages(analysis: Analysis, say: Words) -> Iterator[Block]:
-    if not analysis.report.spans:
-        return
-    places, rows = analysis.report.part("stages"), []
+def _stages(analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
+    places = analysis.report.part("stages")
+    rows = []
     for name, stage in analysis.stages.items():
         times = [number(ms) for ms in (stage.compute_ms, stage.wait_ms, stage.blocked_ms)]
         place = [str(places.get(name, {}).get(key, "-")) for key in ("device", "threads", "queue")]
         rows.append([name, *times, number(stage.load, 2), *place])
     yield Heading(say("stages"))
     yield Table(say("stage_columns").split("|"), rows, range(1, 8))
-    yield Line(say("load_meaning"), "note")
+    yield Paragraph(say("load_meaning"), "note")
 
 
-def _listener(analysis: Analysis, room: tuple[int, int], say: Words) -> Iterator[Block]:
-    first, playback, turns = analysis.first_audio, analysis.playback, analysis.turns
-    if not turns:
-        return
+def _listener(analysis: Analysis, say: Wording, most_turns: int, most_characters: int) -> Iterator[PageBlock]:
+    first = analysis.first_audio
     yield Heading(say("listener"))
     if first.turns:
         key = "heard_line_lite" if analysis.report.lite else "heard_line"
-        yield Line(say(key, p50=number(first.p50_ms, 0, "ms"), p95=number(first.p95_ms, 0, "ms")))
-    if playback:
-        yield Line(say("gaps" if playback.gaps else "no_gaps", **playback._asdict()))
-    (most_turns, length), rows = room, []
-    for turn in turns[:most_turns]:
-        text = turn.text.strip()[:length] + "..." * (len(turn.text.strip()) > length)
+        yield Paragraph(say(key, p50=number(first.p50_ms, 0, "ms"), p95=number(first.p95_ms, 0, "ms")))
+    if playback := analysis.playback:
+        yield Paragraph(say("gaps" if playback.gaps else "no_gaps", **playback._asdict()))
+    rows = []
+    for turn in analysis.turns[:most_turns]:
+        text = turn.text.strip()
+        if len(text) > most_characters:
+            text = f"{text[:most_characters]}..."
         frame = number(turn.frames[0].number if turn.frames else None)
         rows.append((frame, number(turn.seconds, 2), number(turn.first_audio_ms), number(turn.buffer_ms), text))
     yield Table(say("turn_columns").split("|"), rows, range(4))
-    if len(turns) > most_turns:
-        yield Line(say("more_turns", count=len(turns) - most_turns), "note")
+    if left_out := len(analysis.turns) - len(rows):
+        yield Paragraph(say("more_turns", count=left_out), "note")

@@ -11,7 +11,7 @@ from pathlib import Path
 from omni_pipeline.events import Speech
 from omni_pipeline.files import append_whole
 from omni_pipeline.media.wav import WavWriter
-from omni_pipeline.recorder.ledger import Record
+from omni_pipeline.perf.report import Record
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.errors import RequestError
 from omni_pipeline.text import one_line

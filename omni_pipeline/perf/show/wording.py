@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from omni_pipeline.perf.findings import Finding
+from omni_pipeline.perf.remarks import Remark
 from omni_pipeline.perf.show import chinese, english
 
 LANGUAGES = {"en": english.WORDS, "zh": chinese.WORDS}
 
 
-class Words:
+class Wording:
     def __init__(self, language: str) -> None:
-        self.language = language
+        self._words = LANGUAGES[language]
 
     def __call__(self, key: str, /, **values: object) -> str:
-        return LANGUAGES[self.language][key].format(**values)
+        return self._words[key].format(**values)
 
-    def finding(self, found: Finding) -> str:
+    def remark(self, found: Remark) -> str:
         named = {"figure": self(found.values["figure"])} if "figure" in found.values else {}
         return self(found.code, **found.values | named)
 
