@@ -10,17 +10,17 @@ import argparse
 import json
 import os
 import shlex
-import subprocess
 import sys
 import tempfile
 import time
-import wave
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
+from harness import RATE, Figures, interleave, median_of, ratio_of, run_duplex, write_wav
 from PIL import Image
 
 from omni_pipeline.minicpm.bundle import Bundle
@@ -30,28 +30,22 @@ MEASURED = (5, 6)  # the turn's middle frames: whole seconds of speech, with no 
 STAGES = ("Encode", "Prefill", "Decode", "TTS", "Token2Wav")
 
 
-def write_input(folder: Path, pictures: bool) -> None:
+def write_input(folder: Path, *, pictures: bool) -> list[str]:
+    """Write the frames and a reference voice, and return the flags that name them."""
     rng = np.random.default_rng(0)
-    sounds = {f"frame_{index:04d}": np.zeros(16000) for index in range(FRAMES)} | {"voice": rng.normal(0, 3000, 96000)}
-    for name, samples in sounds.items():
-        with wave.open(str(folder / f"{name}.wav"), "wb") as file:
-            file.setparams((1, 2, 16000, 0, "NONE", ""))
-            file.writeframes(samples.astype("<i2").tobytes())
-        if pictures and name != "voice":
-            Image.fromarray(rng.integers(0, 256, (960, 540, 3), np.uint8)).save(folder / f"{name}.jpg")
+    voice = write_wav(folder / "voice.wav", rng.normal(0, 0.1, 6 * RATE))
+    for index in range(FRAMES):
+        write_wav(folder / f"frame_{index:04d}.wav", np.zeros(RATE))
+        if pictures:
+            Image.fromarray(rng.integers(0, 256, (960, 540, 3), np.uint8)).save(folder / f"frame_{index:04d}.jpg")
+    return ["--ref-audio", voice, "--test", str(folder / "frame_"), str(FRAMES)]
 
 
-def measure(command: list[str], environment: dict[str, str], folder: Path) -> dict[str, float]:
+def measure(command: list[str], environment: dict[str, str]) -> Figures:
     """One run's milliseconds for each second of speech, by stage; its first audio, start-up and memory."""
-    with tempfile.TemporaryDirectory(dir=folder) as output, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryDirectory() as output:
         launched = time.time()
-        process = subprocess.Popen(
-            [*command, "-o", output], env=os.environ | environment, cwd=output, stdout=log, stderr=log
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            sys.exit(f"{command[0]} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+        peak_mb = run_duplex(command, Path(output), environment)
         timing = Path(output, "stage_timing.jsonl")
         records = [json.loads(line) for line in timing.read_text().splitlines()]
         last_record_ms = 1000 * (timing.stat().st_mtime - launched)
@@ -72,7 +66,8 @@ def measure(command: list[str], environment: dict[str, str], folder: Path) -> di
     if not times["seconds"]:
         sys.exit(f"{command[0]} made no speech for frames {MEASURED}: use a seeded bundle, or a longer --interval")
     result = {stage: sum(times[stage]) / sum(times["seconds"]) for stage in STAGES}
-    frames, chunks = report["frames"], report["audio_chunks"]
+    frames = report["frames"]
+    chunks = report["audio_chunks"]
     first = next(frame for frame in frames if frame["is_speak"])
     # The last record joins the report's clock to ours. The first frame is included, since it pays for a lazy start.
     conversation_ms = max(frames[-1]["t_done_ms"], chunks[-1]["t_complete_ms"]) - frames[0]["t_done_ms"]
@@ -80,11 +75,12 @@ def measure(command: list[str], environment: dict[str, str], folder: Path) -> di
         "Total": sum(result.values()),
         "First audio": chunks[0]["t_complete_ms"] - first["t_push_ms"],
         "Start-up": last_record_ms - conversation_ms,
-        "Peak MB": usage.ru_maxrss * 1024 / 1e6,
+        "Peak MB": peak_mb,
     }
     if "spans" in report:
         result["own"] = median(own_cost_ms(report["spans"], frame) for frame in MEASURED)
         result["positions"] = frames[MEASURED[0]]["n_past_after"] - frames[MEASURED[0] - 1]["n_past_after"]
+    print({name: round(value) for name, value in result.items()}, file=sys.stderr)
     return result
 
 
@@ -93,26 +89,28 @@ def own_cost_ms(spans: list[list[Any]], frame: int) -> float:
     reached = next(start for stage, _, number, start, *_ in spans if (stage, number) == ("input", frame))
     idle = 0.0
     for start, end in sorted(span[3:5] for span in spans if span[1:3] == ["compute", frame]):
-        idle, reached = idle + max(start - reached, 0), max(reached, end)
+        idle += max(start - reached, 0)
+        reached = max(reached, end)
     return idle
 
 
-def print_table(runs: dict[str, list[dict[str, float]]], args: argparse.Namespace) -> None:
+def print_table(runs: dict[str, list[Figures]], args: argparse.Namespace) -> None:
     from limits import least_ms, measure_machine  # torch would count toward the memory of a process that we start
 
-    ours, machine = runs["ours"], measure_machine(int(args.threads))
-    unit = 1 + 10 + 66 * args.pictures + 2  # its opening token, sound, picture and closing tokens
-    limits = least_ms(Bundle(args.model), machine, args.pictures, ours[0]["positions"] - unit)
-    ratio_title = "   peer / ours (range)" * ("peer" in runs)
+    ours = runs["ours"]
+    machine = measure_machine(int(args.threads))
+    limits = least_ms(Bundle(args.model), machine, ours[0]["positions"], pictures=args.pictures)
+    ratio_title = "   peer / ours (range)" if "peer" in runs else ""
     print(f"{'':12}{''.join(f'{engine:>8}' for engine in runs)}{ratio_title}   our share of the limit")
     for row in (*STAGES, "Total", "First audio", "Start-up", "Peak MB"):
-        line = f"{row:12}" + "".join(f"{median(run[row] for run in each):8.0f}" for each in runs.values())
-        if ratios := [peer[row] / mine[row] for mine, peer in zip(ours, runs.get("peer", []), strict=False)]:
-            line += f"   {median(ratios):5.2f} ({min(ratios):.2f}-{max(ratios):.2f})  "
+        line = f"{row:12}" + "".join(f"{median_of(row, each):8.0f}" for each in runs.values())
+        if "peer" in runs:
+            line += f"   {ratio_of(row, runs['peer'], ours)}"
         if row in limits:
-            line += f"   {limits[row][0] / median(run[row] for run in ours):.0%} of {limits[row][1]}"
+            least, kind = limits[row]
+            line += f"   {least / median_of(row, ours):.0%} of {kind}"
         print(line)
-    print(f"the orchestrator's own cost: {median(run['own'] for run in ours):.1f} ms a frame")
+    print(f"the orchestrator's own cost: {median_of('own', ours):.1f} ms a frame")
     print(f"this machine: {machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.1f} GB/s")
 
 
@@ -128,22 +126,15 @@ def main() -> None:
     args = parser.parse_args()
     ours_ms, peer_ms = args.interval or ((17000, 25000) if args.pictures else (4000, 9500))
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_input(folder, args.pictures)
-        shared = ["-m", str(args.model.resolve()), "--ref-audio", str(folder / "voice.wav")]
-        shared += ["--test", str(folder / "frame_"), str(FRAMES), "--stream-interval"]
+    with tempfile.TemporaryDirectory() as folder:
+        source = write_input(Path(folder), pictures=args.pictures)
+        shared = ["-m", str(args.model.resolve()), *source, "--stream-interval"]
         ours = [sys.executable, "-m", "omni_pipeline.duplex", "--device", "cpu", "-t", args.threads, *args.ours]
-        engines: dict[str, tuple[list[str], dict[str, str]]] = {"ours": ([*ours, *shared, str(ours_ms)], {})}
+        engines = {"ours": partial(measure, [*ours, *shared, str(ours_ms)], {})}
         if args.peer:
             fair = {"OMP_THREAD_LIMIT": args.threads, "OMNI_T2W_THREADS": args.threads, "OMNI_T2W_DEVICE": "cpu"}
-            engines["peer"] = [str(args.peer.resolve()), *shared, str(peer_ms)], fair
-        runs = defaultdict(list)
-        for number in range(args.rounds):
-            for engine, (command, environment) in engines.items():
-                print(f"round {number + 1}: {engine}", file=sys.stderr)
-                runs[engine].append(measure(command, environment, folder))
-                print({name: round(value) for name, value in runs[engine][-1].items()}, file=sys.stderr)
+            engines["peer"] = partial(measure, [str(args.peer.resolve()), *shared, str(peer_ms)], fair)
+        runs = interleave(engines, args.rounds)
     print_table(runs, args)
     for (engine, results), interval in zip(runs.items(), (ours_ms, peer_ms), strict=False):
         if late := sum(run["Total"] > interval for run in results):

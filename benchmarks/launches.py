@@ -25,7 +25,8 @@ class Launches(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not operator.is_view and operator.overloadpacket.__name__ != "_unsafe_view"
+        if not operator.is_view and operator.overloadpacket.__name__ != "_unsafe_view":
+            self.count += 1
         return operator(*args, **kwargs or {})
 
 
@@ -35,7 +36,8 @@ class Waits(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += function.__name__ in ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__index__")
+        if function.__name__ in ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__index__"):
+            self.count += 1
         return function(*args, **kwargs or {})
 
 

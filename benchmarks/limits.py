@@ -15,7 +15,11 @@ from omni_pipeline.weights.gguf_file import GgufFile
 
 # One window at the real dimensions and five steps, by the makers' own formulas: encoder 2.9, DiT 83.1, vocoder 35.5.
 _TOKEN2WAV_FLOP = 121.5e9
-_SOUND_ROWS, _PATCHES, _CODES = 50, 1032, 25
+_SOUND_ROWS = 50
+_PATCHES = 1032
+_CODES = 25
+_UNIT_POSITIONS = 13  # an opening token, ten of sound, and two closing tokens
+_PICTURE_POSITIONS = 66
 
 
 class Machine(NamedTuple):
@@ -34,30 +38,34 @@ def _best_s(work: Callable[[], object]) -> float:
 
 def measure_machine(threads: int) -> Machine:
     torch.set_num_threads(threads)
-    square, large = torch.rand(2048, 2048), torch.ones(1 << 28)
+    square = torch.rand(2048, 2048)
+    large = torch.ones(1 << 28)
     packed = Linear(Target(torch.device("cpu")), square)
     product_s = min(_best_s(lambda: square @ square), _best_s(lambda: packed(square)))
     return Machine(2 * 2048**3 / product_s, large.nbytes / _best_s(large.sum))
 
 
 def _size(file: GgufFile, *prefixes: str) -> tuple[int, int]:
-    """Values and bytes."""
+    """The values and the bytes of the tensors whose names begin so."""
     tensors = [info for name, info in file.tensors.items() if name.startswith(prefixes)]
     return sum(math.prod(info.shape) for info in tensors), sum(info.nbytes for info in tensors)
 
 
-def least_ms(bundle: Bundle, machine: Machine, pictures: bool, tokens: float) -> dict[str, tuple[float, str]]:
-    """For a second of speech in which the LLM decodes `tokens`: each stage's limit, and which kind it is."""
+def least_ms(bundle: Bundle, machine: Machine, positions: float, *, pictures: bool) -> dict[str, tuple[float, str]]:
+    """Each stage's limit and its kind, for a second of speech that adds `positions` to the LLM's context."""
+    prefilled = _UNIT_POSITIONS + _PICTURE_POSITIONS if pictures else _UNIT_POSITIONS
+    tokens = positions - prefilled
     encode = 2.0 * _SOUND_ROWS * _size(bundle["audio"], "encoder.blocks.")[0]
     if pictures:
         vision = bundle["vision"]
         attention = 4 * _PATCHES**2 * vision.key("clip.vision.embedding_length") * vision.count("v.blk.")
         encode += 2 * _PATCHES * _size(vision, "v.blk.")[0] + attention
-    (llm, llm_bytes), (_, head_bytes) = _size(bundle.llm, "blk."), _size(bundle.llm, "output.")
+    llm, llm_bytes = _size(bundle.llm, "blk.")
+    _, head_bytes = _size(bundle.llm, "output.")
     tts, tts_bytes = _size(bundle["tts"], "blk.", "head_code.")
     work = {
         "Encode": (encode, 0.0),
-        "Prefill": (2 * llm * (13 + 66 * pictures), llm_bytes + head_bytes),
+        "Prefill": (2 * llm * prefilled, llm_bytes + head_bytes),
         "Decode": (2 * llm * tokens, tokens * (llm_bytes + head_bytes)),
         "TTS": (2 * tts * _CODES, _CODES * tts_bytes),
         "Token2Wav": (_TOKEN2WAV_FLOP, 0.0),

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
+
+from harness import Figures, interleave, run_duplex
 
 from omni_pipeline.perf.analysis import analyse
 from omni_pipeline.perf.reading import read_report
 
 
-def measure(recording: Path | None) -> dict[str, float]:
+def measure(*flags: str) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        source = ["--input", str(recording)] if recording else []
-        command = [sys.executable, "-m", "omni_pipeline.duplex", *source, "-o", folder]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        report = Path(folder, "perf_report.json")
-        figures, run = analyse(read_report(report)), json.loads(report.read_bytes())["omni_pipeline"]
-    if not figures.playback or figures.compute_rtf is None:
-        sys.exit(f"{recording} got no spoken answer")
+        run_duplex([sys.executable, "-m", "omni_pipeline.duplex", *flags], Path(folder))
+        run = analyse(read_report(Path(folder)))
+    if not run.playback or run.compute_rtf is None:
+        sys.exit(f"{run.report.part('input')['name']} got no spoken answer")
     return {
-        "first audio, worst turn, ms": max(turn.first_audio_ms or 0 for turn in figures.turns),
-        "compute RTF": figures.compute_rtf,
-        "playback gaps": figures.playback.gaps,
-        "peak memory, MB": run["peak_memory_mb"],
+        "first audio, worst turn, ms": max(turn.first_audio_ms or 0 for turn in run.turns),
+        "compute RTF": run.compute_rtf,
+        "playback gaps": run.playback.gaps,
+        "peak memory, MB": run.report.own["peak_memory_mb"],
     }
 
 
@@ -37,12 +34,11 @@ def main() -> None:
     parser.add_argument("recordings", type=Path, nargs="*", help="run in turn with the built-in question")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    runs = defaultdict(list)
-    for _ in range(args.rounds):
-        for recording in (None, *args.recordings):
-            runs[recording].append(measure(recording))
-    for recording, results in runs.items():
-        print(recording or "the built-in question")
+    ways = {"the built-in question": partial(measure)}
+    for recording in args.recordings:
+        ways[str(recording)] = partial(measure, "--input", str(recording.absolute()))
+    for title, results in interleave(ways, args.rounds).items():
+        print(title)
         for name in results[0]:
             values = [result[name] for result in results]
             print(f"  {name:28}{median(values):8.4g}  ({min(values):.4g} to {max(values):.4g})")

@@ -8,12 +8,13 @@ from __future__ import annotations
 import argparse
 import math
 import multiprocessing
-import re
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import median
 
 import numpy as np
+import psutil
+from harness import Figures, interleave, median_of, ratio_of
 from smollm import write_smollm
 
 from omni_pipeline import Finished, Message, Settings, Text, open_engine
@@ -30,31 +31,32 @@ PROMPT = f"{PROSE[:300]}\n\nExplain this at length."
 REPLY_TOKENS = 48
 
 
-def answer(settings: Settings) -> tuple[float, float, float, int]:
+def answer(settings: Settings) -> Figures:
     """Milliseconds to the first token and for each later one, resident MB, and the prompt's tokens."""
     with open_engine(settings) as engine, engine.chat() as chat:
         chat.ask([Message("user", PROMPT)], max_tokens=REPLY_TOKENS)
         chat.end()
         events = list(chat.events())
-        resident_kb = re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        resident_mb = psutil.Process().memory_info().rss / 1e6
     times = [event.time_ms for event in events if isinstance(event, Text) and not event.final]
     (finished,) = (event for event in events if isinstance(event, Finished))
-    return times[0], float(np.median(np.diff(times))), int(resident_kb) * 1024 / 1e6, finished.prompt_tokens
+    each_ms = float(np.median(np.diff(times)))
+    return {"first": times[0], "each": each_ms, "memory": resident_mb, "prompt": finished.prompt_tokens}
+
+
+def answer_in_a_process(settings: Settings) -> Figures:
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        return process.apply(answer, [settings])
 
 
 def compare_speed(variants: dict[str, Settings], rounds: int) -> None:
-    runs: dict[str, list[tuple[float, float, float, int]]] = {name: [] for name in variants}
-    for _ in range(rounds):
-        for name, settings in variants.items():
-            with multiprocessing.get_context("spawn").Pool(1) as process:
-                runs[name].append(process.apply(answer, [settings]))
-    print(f"medians of {rounds} rounds; a prompt of {runs['F16'][0][3]} tokens\n")
+    runs = interleave({name: partial(answer_in_a_process, settings) for name, settings in variants.items()}, rounds)
+    print(f"medians of {rounds} rounds; a prompt of {runs['F16'][0]['prompt']} tokens\n")
     print("| | First token, ms | Each token, ms | Tokens a second | Against F16 (range) | Resident, MB |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, results in runs.items():
-        first, each, memory, _ = (median(column) for column in zip(*results, strict=True))
-        ratios = [base[1] / own[1] for base, own in zip(runs["F16"], results, strict=True)]
-        against = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        first, each, memory = (median_of(row, results) for row in ("first", "each", "memory"))
+        against = ratio_of("each", runs["F16"], results)
         print(f"| {name} | {first:.0f} | {each:.1f} | {1000 / each:.1f} | {against} | {memory:.0f} |")
 
 

@@ -9,10 +9,13 @@ from __future__ import annotations
 import argparse
 import sys
 import tempfile
-import wave
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
+
+import numpy as np
+from harness import RATE, Figures, interleave, median_of, ratio_of, write_wav
 
 from omni_pipeline import OmniError, Settings
 from omni_pipeline.commands.tune.trial import Trial, run_trial
@@ -25,7 +28,7 @@ DEPTHS = (1, 16)
 SIZE = replace(SIZES["tiny"], llm=SIZES["bench"].llm, tts=SIZES["bench"].tts)
 
 
-def figures(trial: Trial) -> dict[str, float]:
+def figures(trial: Trial) -> Figures:
     run = trial.analysis
     if not run.upstream or not run.pooled:
         raise OmniError("the model made no speech: use a seeded bundle, or more --frames")
@@ -40,33 +43,27 @@ def figures(trial: Trial) -> dict[str, float]:
     }
 
 
-def measure(args: argparse.Namespace, folder: Path) -> dict[int, list[dict[str, float]]]:
+def measure(args: argparse.Namespace, folder: Path) -> list[list[Figures]]:
     if not args.model:
         for name, file in bundle_files(SIZE, seed=1):
             file.write(folder / name, seed=1)
     settings = Settings(model=args.model or folder / LLM_FILE, threads=args.threads)
 
     def run(depth: int, frames: int, interval_ms: int) -> Trial:
-        path = str(folder / "silence.wav")
-        with wave.open(path, "wb") as silence:
-            silence.setparams((1, 2, 16000, 0, "NONE", ""))
-            silence.writeframes(bytes(32000 * frames))
-        flags = ["--input", path, "--stream-interval", str(interval_ms)]
+        silence = write_wav(folder / "silence.wav", np.zeros(RATE * frames))
+        flags = ["--input", silence, "--stream-interval", str(interval_ms)]
         return run_trial(settings.changed({"stages.tts.queue": depth}), flags)
 
-    probe = figures(run(1, 7, 0))
+    probe = figures(run(depth=1, frames=7, interval_ms=0))
     interval_ms = round(probe["TTS compute, ms/frame"] / args.overrun)
     print(f"{args.frames} frames, one every {interval_ms} ms")
     if probe["TTS compute, ms/frame"] <= probe["LLM compute, ms/frame"]:
         print("warning: with this model the LLM is slower than the TTS, so expect little of the queue")
-    runs: dict[int, list[Trial]] = {depth: [] for depth in DEPTHS}
-    for number in range(args.rounds):
-        for depth in DEPTHS[:: -1 if number % 2 else 1]:
-            print(f"round {number + 1}: depth {depth}", file=sys.stderr)
-            runs[depth].append(run(depth, args.frames, interval_ms))
+    ways = {f"depth {depth}": partial(run, depth, args.frames, interval_ms) for depth in DEPTHS}
+    runs = interleave(ways, args.rounds)
     outputs = {trial.output for trials in runs.values() for trial in trials}
     print("speech and text:", "the same in every run" if len(outputs) == 1 else "DIFFERENT between runs")
-    return {depth: [figures(trial) for trial in trials] for depth, trials in runs.items()}
+    return [[figures(trial) for trial in trials] for trials in runs.values()]
 
 
 def main() -> None:
@@ -81,18 +78,15 @@ def main() -> None:
         parser.error("--frames, --rounds, --threads and --overrun should be above 0")
     try:
         with tempfile.TemporaryDirectory() as folder:
-            shallow, deep = measure(args, Path(folder)).values()
+            shallow, deep = measure(args, Path(folder))
     except OmniError as error:
         sys.exit(f"error: {error}")
 
     print(f"{'':24}{'depth 1':>9}{'depth 16':>10}   depth 1 / depth 16 (range)")
     for row in shallow[0]:
         digits = 0 if "ms" in row else 2
-        line = f"{row:23}" + "".join(f"{median(run[row] for run in runs):10.{digits}f}" for runs in (shallow, deep))
-        if all(run[row] for run in deep):
-            ratios = [one[row] / sixteen[row] for one, sixteen in zip(shallow, deep, strict=True)]
-            line += f"   {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(line)
+        medians = "".join(f"{median_of(row, runs):10.{digits}f}" for runs in (shallow, deep))
+        print(f"{row:23}{medians}   {ratio_of(row, shallow, deep)}")
 
 
 if __name__ == "__main__":

@@ -9,41 +9,34 @@ from __future__ import annotations
 import argparse
 import base64
 import json
-import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 import httpx
 import numpy as np
+from harness import RATE, Figures, interleave, median_of, ratio_of, started, url_when_ready, write_wav
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
 from omni_pipeline import Engine, Frame, Options, Settings, Speech, open_engine
 from omni_pipeline.media.pictures import read_picture
-from omni_pipeline.media.wav import WavWriter
 from omni_pipeline.runtime.timeline import Span
 
 FRAMES = 3
 POLL_S = 0.1  # the judge's
-SILENCE = np.zeros(16000, np.float32)
+SILENCE = np.zeros(RATE, np.float32)
 AT_ONCE = {"force_listen_count": 0}
-
-
-def write_wav(path: Path, samples: np.ndarray) -> str:
-    with path.open("w+b") as file:
-        WavWriter(file, 16000).append(samples)
-    return str(path)
 
 
 class Served:
     def __init__(self, url: str, folder: Path) -> None:
-        self._url, self._folder = url, folder
+        self._url = url
+        self._folder = folder
         self._http = httpx.Client(base_url=url, timeout=600, trust_env=False)
 
     def metric(self, name: str, **labels: str) -> float:
@@ -61,17 +54,19 @@ class Served:
         self.post("omni_init", media_type=2, duplex_mode=True, voice_audio=voice)
         return time.perf_counter() - began
 
-    def stages(self, talk: Callable[[], float]) -> tuple[float, float]:
+    def stages(self, talk: Callable[[], float]) -> Figures:
         before = self.metric("omni_stage_seconds_total", kind="compute")
         waited = talk()
-        return self.metric("omni_stage_seconds_total", kind="compute") - before, waited
+        return {"stages": self.metric("omni_stage_seconds_total", kind="compute") - before, "to speech": waited}
 
     def over_http(self) -> float:
-        output, waited = Path(tempfile.mkdtemp(dir=self._folder)), 0.0
+        output = Path(tempfile.mkdtemp(dir=self._folder))
+        waited = 0.0
         media = {"audio_path_prefix": write_wav(output / "in.wav", SILENCE), "img_path_prefix": "picture.png"}
         self.post("omni_init", media_type=2, duplex_mode=True, output_dir=str(output), **AT_ONCE)
         for cnt in range(1, FRAMES + 1):
-            began, wav = time.time(), output / f"tts_wav/wav_{1000 * cnt}.wav"
+            wav = output / f"tts_wav/wav_{1000 * cnt}.wav"
+            began = time.time()
             self.post("prefill", cnt=cnt, **media)
             self.post("decode")
             while not wav.exists():
@@ -83,9 +78,8 @@ class Served:
         return waited
 
     def over_socket(self) -> float:
-        sound, jpeg = (
-            base64.b64encode(each).decode() for each in (SILENCE.tobytes(), (self._folder / "picture.jpg").read_bytes())
-        )
+        sound = base64.b64encode(SILENCE.tobytes()).decode()
+        jpeg = base64.b64encode((self._folder / "picture.jpg").read_bytes()).decode()
         waited = 0.0
         with connect(self._url.replace("http", "ws") + "backend", proxy=None) as socket:
             socket.send(json.dumps({"type": "session.init", "payload": {"config": AT_ONCE}}))
@@ -99,7 +93,7 @@ class Served:
         return waited
 
 
-def direct(engine: Engine, frame: Frame) -> tuple[float, float]:
+def direct(engine: Engine, frame: Frame) -> Figures:
     """Seconds of compute in the stages, and seconds from the frames to their speech."""
     spans: list[Span] = []
     waited = 0.0
@@ -110,7 +104,7 @@ def direct(engine: Engine, frame: Frame) -> tuple[float, float]:
             conversation.push(frame)
             next(speech)
             waited += time.perf_counter() - began
-    return sum(span.ms for span in spans if span.kind == "compute") / 1000, waited
+    return {"stages": sum(span.ms for span in spans if span.kind == "compute") / 1000, "to speech": waited}
 
 
 def measure(served: Served, engine: Engine, frame: Frame, rounds: int) -> None:
@@ -125,22 +119,13 @@ def measure(served: Served, engine: Engine, frame: Frame, rounds: int) -> None:
         "socket": lambda: served.stages(served.over_socket),
     }
     served.post("break", reason="duplex_stop")
-    runs = defaultdict(list)
-    for number in range(rounds):
-        print(f"round {number + 1}", file=sys.stderr)
-        for name in np.roll(list(ways), number):
-            runs[str(name)].append(ways[name]())
-    print(f"{'ms a frame':12}{'stages':>8}{'served / direct':>24}{'to speech':>12}{'served / direct':>24}")
+    runs = interleave(ways, rounds)
+    print(f"{'ms a frame':12}{'stages':>12}{'served / direct':>24}{'to speech':>12}{'served / direct':>24}")
     for name, each in runs.items():
         line = f"{name:12}"
-        for column, width in enumerate((8, 12)):
-            ratios = [run[column] / base[column] for run, base in zip(each, runs["direct"], strict=True)]
-            line += f"{1000 * median(run[column] for run in each) / FRAMES:{width}.0f}"
-            line += (
-                f"{median(ratios):.3f} ({min(ratios):.2f}-{max(ratios):.2f})".rjust(24)
-                if name != "direct"
-                else " " * 24
-            )
+        for column in ("stages", "to speech"):
+            ratio = "" if name == "direct" else ratio_of(column, each, runs["direct"], digits=3)
+            line += f"{1000 * median_of(column, each) / FRAMES:12.0f}{ratio:>24}"
         print(line)
 
 
@@ -150,23 +135,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder, model = Path(name), args.model.resolve()
+        folder = Path(name)
+        model = args.model.resolve()
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 54, 3), np.uint8)).resize((540, 960))
         for suffix in ("png", "jpg"):
             image.save(folder / f"picture.{suffix}")
-        command = [sys.executable, "-m", "omni_pipeline", "serve", "-m", str(model), "--port", "0"]
         # The engine loads first, so that the server's load time is that of a warm disk cache.
-        with (
-            open_engine(Settings(model=model)) as engine,
-            subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server,
-        ):
-            try:
-                ready = next((line for line in server.stdout or () if line.startswith("ready")), None)
-                served = Served((ready or sys.exit("the server did not start")).split()[2], folder)
-                served.begin(0)
-                measure(served, engine, Frame(SILENCE, (read_picture(folder / "picture.png"),)), args.rounds)
-            finally:
-                server.terminate()
+        with open_engine(Settings(model=model)) as engine, started(folder, "serve", "-m", model, "--port", 0) as server:
+            served = Served(url_when_ready(server), folder)
+            served.begin(0)
+            measure(served, engine, Frame(SILENCE, (read_picture(folder / "picture.png"),)), args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Long runs: is a process the same at its end as near its start? It reads /proc, so it needs Linux.
+"""Long runs: is a process the same at its end as near its start?
 
 `window` runs a seeded bundle for 36 frames and for 360 in a context of 1024. `lite` runs an hour of questions.
 `server` holds 200 conversations with one server. The exit code is 1 if a reply is lost or something grows.
@@ -11,26 +11,25 @@ import base64
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import httpx
 import numpy as np
+import psutil
 import soundfile
 import soxr
+from harness import RATE, started, url_when_ready
 from websockets.sync.client import connect
 
 import omni_pipeline
 
-RATE = 16_000
 PERIOD_S = 36  # between replies
 MOST_GROWTH = 0.05
 PARTS = 5
@@ -47,9 +46,8 @@ class Reading(NamedTuple):
 
 
 def read_process(pid: int, done: float) -> Reading:
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    memory_mb, descriptors = int(status["VmRSS"].split()[0]) * 1024 / 1e6, len(list(Path(f"/proc/{pid}/fd").iterdir()))
-    return Reading(done, time.perf_counter(), memory_mb, int(status["Threads"]), descriptors)
+    process = psutil.Process(pid)
+    return Reading(done, time.perf_counter(), process.memory_info().rss / 1e6, process.num_threads(), process.num_fds())
 
 
 def trend(readings: list[Reading], unit: str) -> Iterator[str]:
@@ -67,23 +65,13 @@ def trend(readings: list[Reading], unit: str) -> Iterator[str]:
             yield f"{name} grew from {getattr(early, name):.0f} to {getattr(late, name):.0f}"
 
 
-@contextmanager
-def command(folder: Path, *words: object) -> Iterator[subprocess.Popen[str]]:
-    line = [sys.executable, "-m", "omni_pipeline", *map(str, words)]
-    with subprocess.Popen(line, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
 def duplex(folder: Path, sounds: Iterable[np.ndarray], *flags: object) -> tuple[list[Reading], float, list[str]]:
     """Readings at each line of progress, the process's peak memory in MB, and its replies."""
     with soundfile.SoundFile(folder / "in.wav", "w", RATE, 1) as file:
         for sound in sounds:
             file.write(sound)
     readings = []
-    with command(folder, "duplex", "--input", "in.wav", "--stream-interval", 0, "-c", 1024, *flags) as process:
+    with started(folder, "duplex", "--input", "in.wav", "--stream-interval", 0, "-c", 1024, *flags) as process:
         for line in process.stdout or ():
             if progress := re.match(r" *([0-9.]+) s ", line):
                 readings.append(read_process(process.pid, float(progress[1])))
@@ -98,10 +86,12 @@ def window(folder: Path, args: argparse.Namespace) -> Iterator[str]:
     """A seeded model listens to noise, and says its line in five seconds of silence."""
     period = np.random.default_rng(0).normal(0, 0.1, PERIOD_S * RATE)
     period[-6 * RATE : -RATE] = 0
-    peaks, kinds = [], Counter[tuple[str, int]]()
+    peaks = []
+    kinds = Counter[tuple[str, int]]()
     for count in (1, args.frames // PERIOD_S):
         readings, peak, replies = duplex(folder, [period] * count, "-m", args.model.resolve())
-        report, samples = json.loads((folder / "output/perf_report.json").read_bytes()), Counter[int]()
+        report = json.loads((folder / "output/perf_report.json").read_bytes())
+        samples = Counter[int]()
         for chunk in report["audio_chunks"]:
             samples[chunk["audio_turn_id"]] += chunk["n_samples"]
         kinds.update((text, samples[turn]) for turn, text in enumerate(replies))
@@ -134,11 +124,13 @@ def lite(folder: Path, args: argparse.Namespace) -> Iterator[str]:
 
 def over_socket(url: str, mode: str, given: object, last: str) -> None:
     with connect(url.replace("http", "ws") + "backend", proxy=None) as socket:
-        socket.send(
-            json.dumps({"type": "session.init", "payload": {"mode": mode, "config": {"force_listen_count": 0}}})
-        )
+        payload = {"mode": mode, "config": {"force_listen_count": 0}}
+        socket.send(json.dumps({"type": "session.init", "payload": payload}))
         socket.send(json.dumps({"type": "input.append", "input": given}))
-        while last not in ((event := json.loads(socket.recv(600)))["type"], event.get("kind")):
+        while True:
+            event = json.loads(socket.recv(600))
+            if last in (event["type"], event.get("kind")):
+                return
             if event["type"] == "session.closed":
                 sys.exit(f"the server closed a session: {event}")
 
@@ -161,9 +153,8 @@ def server(folder: Path, args: argparse.Namespace) -> Iterator[str]:
     """Four clients in turn: one hears speech, one hangs up before it, one chats, and one uses HTTP."""
     soundfile.write(folder / "in.wav", SILENCE, RATE)
     step = {"audio": base64.b64encode(SILENCE.tobytes()).decode()}
-    with command(folder, "serve", "-m", args.model.resolve(), "--port", 0) as process:
-        ready = next((line for line in process.stdout or () if line.startswith("ready")), None)
-        url = (ready or sys.exit("the server did not start")).split()[2]
+    with started(folder, "serve", "-m", args.model.resolve(), "--port", 0) as process:
+        url = url_when_ready(process)
         readings = [read_process(process.pid, 0)]
         for done in range(4, args.conversations + 1, 4):
             over_socket(url, "full_duplex", step, "audio")

@@ -1,9 +1,11 @@
 """What the speed rests on, shown without a clock."""
 
+import re
 import subprocess
 import sys
 import threading
 
+import pytest
 from helpers import ROOT, converse, quiet
 
 from omni_pipeline import Settings, open_engine
@@ -32,6 +34,17 @@ def test_the_flow_works_on_the_next_window_while_the_vocoder_has_this_one(tiny, 
     assert windows[TorchFlow] == windows[Hift] > 2
 
 
+@pytest.mark.slow
+def test_the_release_benchmark_gives_a_ratio_for_each_stage(tiny):
+    command = [sys.executable, ROOT / "benchmarks/against_release.py", sys.executable, "-m", tiny]
+    done = subprocess.run([*command, "--rounds", "1", "--interval", "0"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"^(\w+), ms +\d+ +\d+ +[0-9.]+ \([0-9.]+ to [0-9.]+\)$", done.stdout, re.M)
+    assert rows == ["apm", "llm", "tts", "flow", "vocoder", "loading"]
+    assert "the same in every run" in done.stdout
+
+
+@pytest.mark.slow
 def test_each_step_waits_for_the_device_only_for_its_result(tiny):
     done = subprocess.run([sys.executable, ROOT / "benchmarks/launches.py", tiny], capture_output=True, text=True)
     rows = [line.split() for line in done.stdout.splitlines()[1:]]
