@@ -31,9 +31,12 @@ def outputs(folder):
     )
 
 
-def test_the_output_files(cli, tiny, question, tmp_path):
-    code, out, errors = cli("duplex", "-m", tiny.parent, "--input", question, "--stream-interval", 20, "-o", tmp_path)
+def test_the_output_files_and_nothing_beside_the_model(cli, linked_tiny, question, tmp_path):
+    bundle = linked_tiny.parent
+    before = sorted(bundle.rglob("*"))
+    code, out, errors = cli("duplex", "-m", bundle, "--input", question, "--stream-interval", 20, "-o", tmp_path)
     assert (code, errors) == (0, [])
+    assert sorted(bundle.rglob("*")) == before
     assert "minicpm-o-4.5" in out.splitlines()[0]
     (samples, rate), transcript, report, timing, trace = outputs(tmp_path)
     assert (len(samples), rate, transcript) == (960 * 103, 24000, f"assistant: {REPLY}\n")
@@ -79,6 +82,7 @@ def test_numbered_frames_with_and_without_a_picture(cli, tiny, tmp_path):
     assert soundfile.info(tmp_path / "out/reply.wav").frames == 0
 
 
+@pytest.mark.slow
 def test_a_quantised_llm(cli, linked_tiny, question, tmp_path):
     import llama_cpp
 
@@ -89,12 +93,6 @@ def test_a_quantised_llm(cli, linked_tiny, question, tmp_path):
     assert GgufFile(quantised).tensors["token_embd.weight"].kind == gguf.GGMLQuantizationType.Q4_K
     assert cli("duplex", "-m", quantised, "--input", question, *UNPACED, "-o", tmp_path)[0] == 0
     assert outputs(tmp_path)[1] == f"assistant: {REPLY}\n"
-
-
-def test_nothing_is_written_beside_the_model(cli, linked_tiny, question, tmp_path):
-    before = sorted(linked_tiny.parent.rglob("*"))
-    assert cli("duplex", "-m", linked_tiny, "--input", question, *UNPACED, "-o", tmp_path / "out")[0] == 0
-    assert sorted(linked_tiny.parent.rglob("*")) == before
 
 
 FAULTS = {
@@ -179,6 +177,7 @@ def test_a_stage_that_fails_leaves_valid_output(refused, tiny, question, tmp_pat
     assert (len(samples), report["omni_pipeline"]["status"]) == (92160, "failed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_valid_partial_output(tiny, tmp_path, number):
     if signal.getsignal(number) == signal.SIG_IGN and number == signal.SIGHUP:

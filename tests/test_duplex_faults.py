@@ -71,6 +71,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     assert (tmp_path / "transcript.txt").read_text() == "first"
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_half_way_leaves_whole_files(cli, refused, words, tmp_path):
     assert cli(*words)[0] == 0  # fills the cache
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -86,6 +87,7 @@ def test_a_write_that_fails_half_way_leaves_whole_files(cli, refused, words, tmp
     assert (report["omni_pipeline"]["status"], cli(*words)[0]) == ("failed", 0)
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_the_trace_makes_room_for_the_report(cli, words, tmp_path):
     (tmp_path / "out").mkdir()
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=200k tmpfs out && "$@"; cp -a out saved', "sh"]
@@ -102,6 +104,7 @@ def test_on_a_full_disk_the_trace_makes_room_for_the_report(cli, words, tmp_path
     assert cli(*words, "--no-tts", "-o", tmp_path / "saved")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "code", "cause"),
     [
@@ -123,13 +126,13 @@ def test_a_stall_or_a_native_abort_is_named_and_keeps_the_speech(cli, words, tmp
 @pytest.mark.parametrize(
     ("stage", "kind", "method", "array"),
     [
-        ("vpm", Sight, "encode", lambda embeddings: embeddings),
+        pytest.param("vpm", Sight, "encode", lambda embeddings: embeddings, marks=pytest.mark.slow),
         ("apm", Apm, "stream", lambda results: results[0]),
         ("llm", LlamaDecoder, "step", lambda results: results[0].logits),
-        ("llm", LlamaDecoder, "step", lambda results: results[0].hidden),
-        ("tts", LlamaDecoder, "step", lambda results: results[0].logits),
-        ("flow", TorchFlow, "run", lambda results: results[0]),
-        ("vocoder", Hift, "run", lambda results: results[0]),
+        pytest.param("llm", LlamaDecoder, "step", lambda results: results[0].hidden, marks=pytest.mark.slow),
+        pytest.param("tts", LlamaDecoder, "step", lambda results: results[0].logits, marks=pytest.mark.slow),
+        pytest.param("flow", TorchFlow, "run", lambda results: results[0], marks=pytest.mark.slow),
+        pytest.param("vocoder", Hift, "run", lambda results: results[0], marks=pytest.mark.slow),
     ],
 )
 def test_nan_from_any_module_is_named_and_voids_the_run(

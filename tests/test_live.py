@@ -69,6 +69,7 @@ def ear(environment):
         yield (np.frombuffer(process.stdout.read(6400), np.float32) for _ in range(1200))
 
 
+@pytest.mark.slow
 def test_a_question_into_the_microphone_is_answered_on_the_speaker(lite_models, sound_card, tmp_path):
     with running([*DUPLEX, "--mic", "-o", tmp_path], env=sound_card, stdout=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("Talk now") for line in process.stdout)
@@ -84,6 +85,7 @@ def test_a_question_into_the_microphone_is_answered_on_the_speaker(lite_models, 
     assert "Paris" in (tmp_path / "transcript.txt").read_text()
 
 
+@pytest.mark.slow
 def test_an_interruption_flushes_the_speaker(sound_card):
     script = """
 import numpy as np
@@ -106,6 +108,7 @@ with Microphone() as device:
         assert 1000 in pitches
 
 
+@pytest.mark.slow
 def test_a_machine_without_a_microphone_says_so(tmp_path):
     (tmp_path / "alsa.conf").write_text("pcm.!default { type hw card 31 }\n")
     environment = os.environ | {
@@ -117,6 +120,7 @@ def test_a_machine_without_a_microphone_says_so(tmp_path):
     assert re.fullmatch("error: --mic.*\n", done.stderr)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_live_view(tiny, question, tmp_path):
     ours, theirs = pty.openpty()
     command = [*DUPLEX, "-m", tiny, "--input", question, "--stream-interval", "300", "-o", tmp_path]

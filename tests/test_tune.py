@@ -137,6 +137,7 @@ def test_what_cannot_be_tuned_is_refused(refused, trial, tmp_path, monkeypatch):
     assert (mine.read_text(), new.exists()) == ("seed = 1", False)
 
 
+@pytest.mark.slow
 def test_real_trials_take_their_settings_over_the_variables_and_show_a_change_of_output(tiny, question, monkeypatch):
     monkeypatch.setenv("OMNI_TTS_QUEUE", "5")
     flags = ["--input", str(question), "--stream-interval", "0"]
@@ -147,6 +148,7 @@ def test_real_trials_take_their_settings_over_the_variables_and_show_a_change_of
     assert first.output != second.output
 
 
+@pytest.mark.slow
 def test_the_queue_benchmark_runs(tiny):
     command = [sys.executable, ROOT / "benchmarks/queue_depth.py", "-m", tiny, "--frames", "7", "--rounds", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
