@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from omni_pipeline import Conversation, Engine, OmniError, Settings, open_engine
+from omni_pipeline import Conversation, Engine, OmniError, open_engine
 from omni_pipeline.commands import exit_now
 from omni_pipeline.commands.options import add_settings, read_settings, whole_number
 from omni_pipeline.commands.view import View, dropped, notice, print_engine, progress
