@@ -1,0 +1,200 @@
+"""The Makefile and scripts/setup.sh, in a checkout whose pip only records what it is asked."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+pytest_plugins = ["fake_tools"]
+
+ROOT = Path(__file__).parent.parent
+SITE = ".venv/lib/python3/site-packages"
+# `-m` is pip or one of our commands. The file `behaviour` may make it fail or wait.
+PYTHON = f"""#!/bin/bash
+[[ $2 == "import av"* ]] && exit
+[ "$1" = -m ] || PYTHONPATH={SITE} exec "{sys.executable}" -S "$@"
+words="${{*:2}}"
+words=${{words/ --disable-pip-version-check/}}
+if [[ $words == *--requirement* ]]; then words+=" $(tr '\\n' ' ' <"${{@: -1}}")"; fi
+echo "$words $CMAKE_ARGS" >>calls
+source ./behaviour
+if [[ $words == "pip wheel"* ]]; then touch "$TMPDIR/llama_cpp_python-0-py3-none-any.whl"; fi
+"""
+SLOW_COMPILER = 'if [[ $words == "pip wheel"* ]]; then sleep 600 & echo $! >pid; mv pid compiler; wait; fi\n'
+
+
+class Checkout:
+    def __init__(self, folder):
+        self.folder = folder / "a checkout"
+        self.temporary = folder / "temporary"
+        self.temporary.mkdir()
+        shutil.copytree(ROOT / "scripts", self.folder / "scripts")
+        for name in ("Makefile", "pyproject.toml"):
+            shutil.copy(ROOT / name, self.folder)
+        python = self.folder / ".venv/bin/python"
+        python.parent.mkdir(parents=True)
+        python.write_text(PYTHON)
+        python.chmod(0o755)
+        self.add_package("pip", "24.0")
+        self.behave("")
+
+    def add_package(self, name, version):
+        record = self.folder / SITE / f"{name.replace('-', '_')}-{version}.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        (record / "INSTALLER").write_text("pip\n")
+        return record
+
+    def behave(self, script):
+        (self.folder / "behaviour").write_text(script)
+
+    def start(self, *words):
+        (self.folder / "calls").write_text("")
+        variables = {"PATH": os.environ["PATH"], "TMPDIR": str(self.temporary), "ACCELERATOR": "cpu", "CXX": "true"}
+        return subprocess.Popen(
+            ["make", *words],
+            cwd=self.folder,
+            env=variables,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            # A suite that runs in the background has SIGINT ignored, and under nohup SIGHUP.
+            preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)],
+        )
+
+    def make(self, *words):
+        """What pip and our commands were asked, a line each."""
+        process = self.start(*words)
+        _, errors = process.communicate()
+        assert process.returncode == 0, errors
+        return (self.folder / "calls").read_text()
+
+    def refusal(self, *words):
+        process = self.start(*words)
+        _, errors = process.communicate()
+        assert process.returncode != 0
+        (line,) = [line for line in errors.splitlines() if not line.startswith("make:")]
+        return line
+
+    def compiler(self):
+        while not (self.folder / "compiler").exists():
+            time.sleep(0.02)
+        return int((self.folder / "compiler").read_text())
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return Checkout(tmp_path)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_tools_for_tests_are_installed_only_when_tests_run(checkout):
+    tools = ("ray[serve]", "playwright", "transformers", "mypy")
+    calls = checkout.make("run")
+    assert "onnxruntime" in calls
+    assert not any(tool in calls for tool in tools)
+    assert calls.splitlines()[-1].startswith("omni_pipeline.duplex")
+
+    calls = checkout.make("test")
+    assert all(tool in calls for tool in tools)
+    assert "pip wheel" not in calls
+    assert calls.splitlines()[-1].strip() == "pytest -m not slow"
+    assert checkout.make("test-all").strip() == "pytest"
+
+
+def test_lite_is_downloaded_while_llama_compiles_and_a_failed_download_is_left_to_the_run(checkout):
+    checkout.behave("""case $words in
+        "pip wheel"*) until [ -e downloaded ]; do sleep 0.02; done ;;
+        *"download --lite"*) touch downloaded; exit 1 ;;
+    esac""")
+    *_, install, run = checkout.make("run", "ARGS=--mic").splitlines()
+    assert install.strip().endswith(".whl")
+    assert "--mic" in run
+
+
+@pytest.mark.parametrize("words", [("setup",), ("run", "ARGS=-m models/mine"), ("run", "ARGS=--config=910b.toml")])
+def test_lite_is_not_downloaded_for_another_model(checkout, words):
+    assert "download --lite" not in checkout.make(*words)
+
+
+def test_a_failed_step_is_one_line_stops_the_compiler_and_a_second_try_finishes(checkout):
+    no_wheel = """if [[ $words == *--requirement* ]]; then
+        until [ -e compiler ]; do sleep 0.02; done
+        echo "ERROR: No matching distribution found for av"; exit 1
+    fi"""
+    checkout.behave(SLOW_COMPILER + no_wheel)
+    assert checkout.refusal("setup") == (
+        "error: could not install packages (No matching distribution found for av); "
+        "see .venv/logs/packages.log, then run the command again"
+    )
+    assert not is_running(checkout.compiler())
+
+    checkout.behave("")
+    assert ".whl" in checkout.make("setup")
+
+
+def test_a_failed_build_gives_the_compilers_reason(checkout):
+    checkout.behave("""if [[ $words == "pip wheel"* ]]; then
+        echo "  [1/9] cc -Werror=implicit-int ggml.c"
+        echo "  c++: fatal error: Killed signal terminated program cc1plus"
+        echo "  error: subprocess-exited-with-error"; exit 1
+    fi""")
+    assert "llama.cpp (Killed signal terminated program cc1plus)" in checkout.refusal("setup")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_an_interruption_leaves_no_compiler_and_no_files(checkout, number):
+    checkout.behave(SLOW_COMPILER)
+    process = checkout.start("run")
+    compiler = checkout.compiler()
+    os.killpg(process.pid, number)
+    assert "interrupted" in process.communicate()[1]
+    assert not is_running(compiler)
+    assert not list(checkout.temporary.iterdir())
+    assert not (checkout.folder / ".venv/.ready").exists()
+
+
+def test_what_is_installed_is_kept_and_what_was_cut_short_is_installed_again(checkout):
+    checkout.add_package("llama-cpp-python", "0.3.38")
+    (checkout.add_package("torch", "2.13.0+cpu") / "INSTALLER").unlink()
+    calls = checkout.make("setup")
+    assert "pip wheel" not in calls
+    assert "+cpu" in calls
+
+
+def test_cuda_gets_a_fresh_build_and_the_default_torch(checkout, fake_tool):
+    fake_tool("nvcc", "#!/bin/sh\n")
+    calls = checkout.make("setup", "ACCELERATOR=cuda")
+    (build,) = [line for line in calls.splitlines() if line.startswith("pip wheel")]
+    assert {"--no-cache-dir", "-DGGML_CUDA=ON"} <= set(build.split())
+    assert "+cpu" not in calls
+
+
+def test_an_npu_keeps_the_patched_build(checkout):
+    (checkout.folder / SITE / "torch.py").write_text("class version:\n    cuda = None\n")
+    patched = checkout.add_package("llama-cpp-python", "0.3.38")
+    patched.rename(checkout.folder / "patched")
+    checkout.behave(f'if [[ $words == *"patch --install"* ]]; then mv patched "{patched}"; fi')
+    calls = checkout.make("setup", "ACCELERATOR=npu", "TORCH_NPU=2.12.0.post1", "SOC_TYPE=Ascend910B3")
+    torch, torch_npu, patch, *_ = calls.splitlines()
+    assert "torch==2.12.0+cpu" in torch
+    assert "torch-npu==2.12.0.post1" in torch_npu
+    assert "patch --install --soc Ascend910B3" in patch
+    assert "pip wheel" not in calls
+
+
+def test_an_unknown_accelerator_is_refused(checkout):
+    assert checkout.refusal("setup", "ACCELERATOR=tpu") == "error: ACCELERATOR should be cpu, cuda or npu, not tpu"
