@@ -6,8 +6,8 @@ from fake_tools import kunpeng
 from helpers import converse, quiet, unavailable
 
 from omni_pipeline import Settings, open_engine
-from omni_pipeline.devices.placing import arrange
-from omni_pipeline.runtime.placement import allowed_cpus, format_cpus, node_of
+from omni_pipeline.devices.placing import arrange, node_of
+from omni_pipeline.runtime.placement import SYSFS, allowed_cpus, format_cpus
 
 pytest_plugins = ["fake_tools"]
 
@@ -109,4 +109,4 @@ def test_the_kernel_shows_the_mask_on_the_vocoders_threads_and_on_no_others(tiny
     assert [masks[task] for task in pinned] == [asked] * 5
     if not policies or "Seccomp:\t0" not in Path("/proc/self/status").read_text():
         pytest.skip("the masks are right; the memory policy needs a kernel with NUMA, and no container's filter")
-    assert policies == {f"prefer:{node_of(asked)}"}
+    assert policies == {f"prefer:{node_of(asked, SYSFS)}"}

@@ -29,10 +29,11 @@ def run(args: argparse.Namespace) -> int:
         print(f"done: lite's models are in {os.path.commonpath(list(find_models().values()))}")
         return 0
     llm = LLM_FILE.replace("F16", args.quant.upper())
-    wanted = [(args.repo, name) for name in args.files or (*FILES.values(), llm)]
+    names = args.files or [*FILES.values(), llm]
+    wanted = [(args.repo, name) for name in names]
     if not args.files:
         wanted.append((PYTORCH_RELEASE, TOKENIZER_CONFIG))
-    for _, name in wanted:
+    for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise OmniError(f"{name} is not a path within a repository")
     missing = {}

@@ -33,6 +33,10 @@ def run(args: argparse.Namespace) -> int:
     for name, state in states.items():
         print(f"{'applied' if state == 'missing' and not args.check else state:12}{name}")
     count = list(states.values()).count("missing")
-    done = f"{count} missing, and all would fit" if args.check else f"{count} applied; build the tree again"
-    print(done if count else "nothing to do")
+    if not count:
+        print("nothing to do")
+    elif args.check:
+        print(f"{count} missing, and all would fit")
+    else:
+        print(f"{count} applied; build the tree again")
     return 0

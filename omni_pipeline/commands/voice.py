@@ -10,6 +10,7 @@ from omni_pipeline.backends.placing import place
 from omni_pipeline.commands.options import add_settings, read_settings
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
+from omni_pipeline.files import replacing
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
@@ -30,11 +31,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.ode_steps is not None:
         args.choices = [*args.choices, Choice("ode_steps", args.ode_steps, "--ode-steps")]
-    settings, output = read_settings(args), args.output or Path(f"{args.clip.stem}.voice.gguf")
+    settings = read_settings(args)
+    output = args.output or Path(f"{args.clip.stem}.voice.gguf")
     if settings.model is None:
         raise OmniError("a voice is made with MiniCPM-o's flow: pass -m")
-    if output.is_dir() or (output.exists() and not args.force):
-        raise OmniError(f"{output} exists; name another file with -o{'' if output.is_dir() else ', or pass --force'}")
+    if output.is_dir():
+        raise OmniError(f"{output} exists; name another file with -o")
+    if output.exists() and not args.force:
+        raise OmniError(f"{output} exists; name another file with -o, or pass --force")
     if not os.access(output.parent, os.W_OK):
         raise OmniError(f"cannot write {output}: its folder is missing or read-only")
     clip = read_voice(args.clip), read_voice(args.clip, OUTPUT_RATE)
@@ -42,14 +46,11 @@ def run(args: argparse.Namespace) -> int:
         raise OmniError(f"{args.clip}: {problem}")
     bundle = Bundle(settings.model)
     bundle.check_flow()
-    steps, threads = settings.ode_steps or bundle.ode_steps, place(settings, ["flow"])["flow"].threads
+    steps = settings.ode_steps or bundle.ode_steps
+    threads = place(settings, ["flow"])["flow"].threads
     models = find_models(bundle, settings.voice_models) or download_models()
-    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
-    try:
+    with replacing(output) as partial:
         make_voice(partial, bundle, models, clip, steps, threads)
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
     facts = f"{len(clip[0]) / INPUT_RATE:.1f} s, {steps} ODE steps, {output.stat().st_size / 1e6:.0f} MB"
     print(f"done ({facts}): speak with it by --voice {output} --ref-audio {args.clip}")
     return 0

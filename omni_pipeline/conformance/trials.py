@@ -22,10 +22,8 @@ def trial(module: str, bundle: Bundle, seed: int) -> Arrays:
         sound = 0.2 * np.sin(2 * np.pi * (120 + 200 * time) * time) + rng.normal(0, 0.02, len(time))
         return {"pcm": (sound * 32767).astype(np.int16).reshape(3, -1), "keep": np.arange(3)}
     if module == "vpm":
-        return {
-            "image": rng.integers(0, 256, (12, 16, 3), np.uint8).repeat(40, 0).repeat(40, 1),
-            "max_slices": np.array(1),
-        }
+        blocks = rng.integers(0, 256, (12, 16, 3), np.uint8)
+        return {"image": blocks.repeat(40, 0).repeat(40, 1), "max_slices": np.array(1)}
     if module == "llm":
         steps = np.array([_UNIT_ROWS, 1] * _UNITS + [1, 1])
         return {
@@ -50,7 +48,7 @@ def trial(module: str, bundle: Bundle, seed: int) -> Arrays:
             arrays[f"noise_{window}"] = rng.standard_normal((MEL_BINS, frames))
         else:
             arrays[f"mel_{window}"] = np.linspace(-2, -8, MEL_BINS)[:, None] + rng.normal(0, 0.5, (MEL_BINS, frames))
-            samples = (frames + TAIL_FRAMES * (window > 0)) * FRAME_SAMPLES
+            samples = (frames + TAIL_FRAMES if window else frames) * FRAME_SAMPLES
             arrays[f"noise_{window}"] = rng.standard_normal((samples, HARMONICS))
     return arrays
 

@@ -25,13 +25,13 @@ class Card:
 
 
 def find_card(device: str, sysfs: Path = SYSFS) -> Card | None:
-    """None if the driver's tool does not list it."""
+    """The card that `device` names, or None if the driver's tool does not list it."""
     kind, _, index = device.partition(":")
     return _npu(int(index), sysfs) if kind == "npu" else _gpu(int(index), sysfs)
 
 
 def cpus_near(chip: Chip, affinity: Callable[[], dict[int, frozenset[int]]], sysfs: Path) -> frozenset[int] | None:
-    """By the kernel's word, or else by npu-smi's."""
+    """The CPUs near a chip, by the kernel's word or else by npu-smi's."""
     return _cpus_of_bus(chip.bus_id, sysfs) or affinity().get(chip.card)
 
 
@@ -48,22 +48,24 @@ def _gpu(index: int, sysfs: Path) -> Card | None:
     # CUDA and nvidia-smi number the cards differently, so the UUID is used where torch can give it.
     torch = sys.modules.get("torch")
     identity = f"GPU-{torch.cuda.get_device_properties(index).uuid}" if torch and torch.cuda.is_available() else index
-
-    def query(*names: str) -> list[str]:
-        with suppress(ToolError):
-            answer = ask(
-                "nvidia-smi", f"--id={identity}", f"--query-gpu={','.join(names)}", "--format=csv,noheader,nounits"
-            )
-            return [value.strip() for value in answer.split(",")]
-        return []
-
-    def usage() -> Usage:
-        pairs = zip(_GPU_USAGE.values(), query(*_GPU_USAGE), strict=False)
-        return {name: int(value) for name, value in pairs if value.isdecimal()}
-
-    if len(answer := query("name", "pci.bus_id")) != 2:
+    answer = _ask_gpu(identity, "name", "pci.bus_id")
+    if len(answer) != 2:
         return None
-    return Card(answer[0], _cpus_of_bus(answer[1].lower()[-12:], sysfs), usage)  # its domain has eight digits, not four
+    name, bus_id = answer
+    near = _cpus_of_bus(bus_id.lower()[-12:], sysfs)  # nvidia-smi's domain has eight digits, and sysfs's four
+    return Card(name, near, lambda: _gpu_usage(identity))
+
+
+def _gpu_usage(identity: str | int) -> Usage:
+    pairs = zip(_GPU_USAGE.values(), _ask_gpu(identity, *_GPU_USAGE), strict=False)
+    return {name: int(value) for name, value in pairs if value.isdecimal()}
+
+
+def _ask_gpu(identity: str | int, *names: str) -> list[str]:
+    with suppress(ToolError):
+        text = ask("nvidia-smi", f"--id={identity}", f"--query-gpu={','.join(names)}", "--format=csv,noheader,nounits")
+        return [value.strip() for value in text.split(",")]
+    return []
 
 
 def _cpus_of_bus(bus_id: str | None, sysfs: Path) -> frozenset[int] | None:

@@ -26,16 +26,16 @@ def resolve_device(name: str, built_for: str | None = None) -> str:
     """
     kind, _, number = name.partition(":")
     index = int(number or 0)
-    if kind == "cpu" or (kind, built_for) == ("auto", "cpu"):
+    if kind == "cpu" or (kind == "auto" and built_for == "cpu"):
         return "cpu"
     missing = {}
-    for each in ("npu", "cuda") if kind in ("auto", "gpu") else (kind,):
+    candidates = ["npu", "cuda"] if kind in ("auto", "gpu") else [kind]
+    for each in candidates:
         try:
             _open(each, index, built_for)
+            return f"{each}:{index}"
         except MissingDeviceError as error:
             missing[each] = str(error)
-        else:
-            return f"{each}:{index}"
     if kind != "auto":
         raise OmniError(f"device {name}: {'; '.join(missing.values())}. `omni-pipeline doctor` says how to mend it")
     for each in filter(is_fitted, missing):
@@ -58,7 +58,7 @@ def local_name(device: str) -> str:
 
 
 def bind_thread(device: str) -> None:
-    """Call it before anything else on a thread that uses the device: ACL's binding is not inherited."""
+    """Bind the calling thread to `device`, before it does anything else: ACL's binding is not inherited."""
     if device != "cpu":
         import torch
 

@@ -34,23 +34,24 @@ def check_loadable(file: GgufFile, device: str, layers: int, flash_attention: bo
 
 
 def check_arrived(file: GgufFile, device: str, layers: int, log: Sequence[str]) -> None:
-    """`log` is that of loading the model."""
+    """Refuse a model whose weights did not all reach the device, by the `log` of loading it."""
     if device == "cpu":
         return
     sizes = re.findall(rf"\b{ggml_name(device)} model buffer size = *([0-9.]+) MiB", "\n".join(log))
-    arrived, due = sum(map(float, sizes)), sum(file.tensors[name].nbytes for name in offloaded(file, layers)) / _MIB
+    arrived = sum(map(float, sizes))
+    due = sum(file.tensors[name].nbytes for name in offloaded(file, layers)) / _MIB
     if arrived + 0.01 * len(sizes) < due:  # the log rounds
         raise file.error(f"only {arrived:.1f} of {due:.1f} MiB of its weights reached {device}; -v shows the log")
 
 
 def check_splits(file: GgufFile, device: str, layers: int, log: Sequence[str]) -> None:
-    """`log` is that of making the context. An operation that falls to the CPU splits the graph twice in each block."""
+    """Refuse a graph with an operation that falls to the CPU, by the `log` of making the context."""
     blocks = file.count("blk.")
     if device == "cpu" or 0 <= layers <= blocks:
         return
     lines = [line.partition("splits = ")[2].partition(", ")[0] for line in log]
     splits = max(map(int, re.findall(r"(?<![=0-9])[0-9]+", " ".join(lines))), default=0)  # not the N of `bs=N`
-    if splits > 2 * blocks + 1:
+    if splits > 2 * blocks + 1:  # such an operation splits the graph twice in each block
         advice = "try flash_attention=false; GGML_SCHED_DEBUG=2 with -v names the operation"
         raise file.error(f"its graph would leave {device} for the CPU in every block ({splits} splits): {advice}")
 

@@ -21,49 +21,44 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def watch_devices(devices: Iterable[str]) -> Iterator[dict[str, Peaks]]:
     """Each device's highest readings, with their count and rate. They are complete once the block has ended."""
-    with ExitStack() as stack:
-        yield {device: stack.enter_context(_watch(device)) for device in sorted(set(devices) - {"cpu"})}
+    peaks: dict[str, Peaks] = {device: {"samples": 0} for device in sorted(set(devices) - {"cpu"})}
+    try:
+        with ExitStack() as stack:
+            for device in peaks:
+                if card := find_card(device):
+                    stack.enter_context(_sampling(card, peaks[device]))
+            yield peaks
+    finally:
+        for device in peaks:
+            if not peaks[device]["samples"]:
+                _log.warning("warning: the driver gave no reading of %s, so the report has no peaks for it", device)
 
 
 @contextmanager
-def _watch(device: str) -> Iterator[Peaks]:
-    peaks: Peaks = {"samples": 0}
-    card = find_card(device)
-    sampler = card and _Sampler(card, peaks)
-    try:
-        yield peaks
-    finally:
-        if sampler:
-            sampler.stop()
-        if not peaks["samples"]:
-            _log.warning("warning: the driver gave no reading of %s, so the report has no peaks for it", device)
+def _sampling(card: Card, peaks: Peaks) -> Iterator[None]:
+    """Read the card into `peaks` while the block runs, on threads that take the ticks in turn."""
+    lock = threading.Lock()
+    stopping = threading.Event()
+    began = time.monotonic()
 
-
-class _Sampler:
-    def __init__(self, card: Card, peaks: Peaks) -> None:
-        self._card, self._peaks = card, peaks
-        self._lock, self._stopping = threading.Lock(), threading.Event()
-        self._began = time.monotonic()
-        self._threads = [
-            threading.Thread(target=self._sample, args=(turn,), name="omni-sampler", daemon=True)
-            for turn in range(_MOST_AT_ONCE)
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def stop(self) -> None:
-        self._stopping.set()
-        seconds = time.monotonic() - self._began
-        for thread in self._threads:
-            thread.join()
-        self._peaks["samples_per_s"] = round(self._peaks["samples"] / max(seconds, _INTERVAL_S), 2)
-
-    def _sample(self, turn: int) -> None:
-        """The threads take the ticks in turn."""
-        due = self._began + turn * _INTERVAL_S
-        while due == self._began or not self._stopping.wait(due - time.monotonic()):
-            usage = self._card.usage()
-            with self._lock:
-                self._peaks["samples"] += bool(usage)
-                self._peaks.update({name: max(value, self._peaks.get(name, 0)) for name, value in usage.items()})
+    def sample(turn: int) -> None:
+        due = began + turn * _INTERVAL_S
+        while due == began or not stopping.wait(due - time.monotonic()):  # even the shortest run gets one reading
+            if usage := card.usage():
+                with lock:
+                    peaks["samples"] += 1
+                    peaks.update({name: max(value, peaks.get(name, 0)) for name, value in usage.items()})
             due = max(due + _MOST_AT_ONCE * _INTERVAL_S, time.monotonic())
+
+    turns = range(_MOST_AT_ONCE)
+    threads = [threading.Thread(target=sample, args=[turn], name="omni-sampler", daemon=True) for turn in turns]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        seconds = time.monotonic() - began
+        for thread in threads:
+            thread.join()
+        peaks["samples_per_s"] = round(peaks["samples"] / max(seconds, _INTERVAL_S), 2)

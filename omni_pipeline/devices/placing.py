@@ -7,17 +7,7 @@ from pathlib import Path
 
 from omni_pipeline.devices.cards import find_card
 from omni_pipeline.errors import OmniError
-from omni_pipeline.runtime.placement import (
-    SYSFS,
-    Placement,
-    allowed_cpus,
-    cpu_quota,
-    format_cpus,
-    node_cpus,
-    node_of,
-    numa_nodes,
-    parse_cpus,
-)
+from omni_pipeline.runtime.placement import Placement, allowed_cpus, cpu_quota, format_cpus, numa_nodes, parse_cpus
 from omni_pipeline.settings import Settings, StageSettings
 
 Cpus = frozenset[int]
@@ -33,10 +23,11 @@ def device_asked(settings: Settings, stage: str) -> str:
     own = settings.stage(stage).device
     if own in ("gpu", "gpu:0", "npu") and settings.device.startswith("npu"):
         return settings.device  # the process sees that NPU alone, and llama.cpp-omni's scripts call it gpu:0
-    return own or ("cpu" if stage == "vocoder" else settings.device)
+    default = "cpu" if stage == "vocoder" else settings.device
+    return own or default
 
 
-def arrange(settings: Settings, devices: Mapping[str, str], sysfs: Path = SYSFS) -> dict[str, Placement]:
+def arrange(settings: Settings, devices: Mapping[str, str], sysfs: Path) -> dict[str, Placement]:
     """Share out the CPUs among stages whose devices are known."""
     cards = [device for device in (devices.get("llm", "cpu"), *devices.values()) if device != "cpu"]
     shared, reason = _shared_cpus(settings, cards[0] if cards else "cpu", sysfs)
@@ -47,22 +38,41 @@ def arrange(settings: Settings, devices: Mapping[str, str], sysfs: Path = SYSFS)
     launchers = {name for name, device in devices.items() if device != "cpu" and _all_layers(layers.get(name, -1))}
     kept: Cpus = frozenset()
     if shared and launchers and len(launchers) < len(devices):
-        free = sorted(shared.difference(*(own[name] or () for name in listed)))
+        free = sorted(shared.difference(*(own[name] or () for name in listed)), reverse=True)
         # One each, and one for torch_npu's own launching thread, within a quarter of the node.
-        kept = frozenset(free[::-1][: min(len(launchers) + 1, max(len(shared) // 4, 1))])
+        kept = frozenset(free[: min(len(launchers) + 1, max(len(shared) // 4, 1))])
 
     placements = {}
     for name, device in devices.items():
-        cpus, most = own[name] or shared, _MOST_DEFAULT_THREADS
+        cpus = own[name] or shared
+        most = _MOST_DEFAULT_THREADS
         if name in launchers:
-            cpus = kept if len(kept) >= len(launchers) and not own[name] else cpus
             most = _PITCH_THREADS if name == "vocoder" else 1
+            if len(kept) >= len(launchers) and not own[name]:
+                cpus = kept
         elif cpus and launchers:
-            cpus, most = cpus if name in listed else cpus - kept or cpus, _MOST_THREADS_BESIDE_A_CARD
+            most = _MOST_THREADS_BESIDE_A_CARD
+            if name not in listed and cpus - kept:
+                cpus -= kept
         usable = min(len(cpus or allowed_cpus()), cpu_quota(sysfs) or most, most)
         threads = settings.stage(name).threads or settings.threads or usable
         placements[name] = Placement(device, threads, cpus, node_of(cpus, sysfs), reason)
     return placements
+
+
+def node_of(cpus: Cpus | None, sysfs: Path) -> int | None:
+    return next((node for node, own in numa_nodes(sysfs).items() if cpus and cpus <= own), None)
+
+
+def _node_cpus(node: int, sysfs: Path) -> Cpus:
+    """The CPUs of a node that this process may use."""
+    nodes = numa_nodes(sysfs)
+    allowed = allowed_cpus()
+    if node not in nodes:
+        raise OmniError(f"this host has no NUMA node {node} with CPUs (it has: {format_cpus(nodes) or 'none'})")
+    if not nodes[node] & allowed:
+        raise OmniError(f"NUMA node {node} has none of the CPUs that this process may use ({format_cpus(allowed)})")
+    return nodes[node] & allowed
 
 
 def _all_layers(count: int) -> bool:
@@ -71,8 +81,9 @@ def _all_layers(count: int) -> bool:
 
 def _own_cpus(name: str, stage: StageSettings, sysfs: Path) -> Cpus | None:
     if stage.cpus is None:
-        return None if stage.numa_node is None else node_cpus(stage.numa_node, sysfs)
-    cpus, allowed = parse_cpus(stage.cpus), allowed_cpus()
+        return None if stage.numa_node is None else _node_cpus(stage.numa_node, sysfs)
+    cpus = parse_cpus(stage.cpus)
+    allowed = allowed_cpus()
     if not cpus <= allowed:
         raise OmniError(f"stages.{name}.cpus is {stage.cpus}, but this process may only use {format_cpus(allowed)}")
     return cpus
@@ -81,13 +92,13 @@ def _own_cpus(name: str, stage: StageSettings, sysfs: Path) -> Cpus | None:
 def _shared_cpus(settings: Settings, device: str, sysfs: Path) -> tuple[Cpus | None, str]:
     """The CPUs of the stages that name none, and the reason for them."""
     if isinstance(settings.numa_node, int):
-        return node_cpus(settings.numa_node, sysfs), f"NUMA node {settings.numa_node}, as asked"
-    nodes, allowed = numa_nodes(sysfs), allowed_cpus()
+        return _node_cpus(settings.numa_node, sysfs), f"NUMA node {settings.numa_node}, as asked"
+    nodes = numa_nodes(sysfs)
     if settings.numa_node == "off" or len(nodes) == 1:
         return None, ""
     if device != "cpu":
         return _cpus_by_card(device, sysfs)
-    usable = {node: cpus & allowed for node, cpus in nodes.items() if cpus & allowed}
+    usable = {node: cpus & allowed_cpus() for node, cpus in nodes.items() if cpus & allowed_cpus()}
     if len(usable) < 2:
         return None, ""
     node = max(usable, key=lambda each: len(usable[each]))
@@ -95,7 +106,8 @@ def _shared_cpus(settings: Settings, device: str, sysfs: Path) -> tuple[Cpus | N
 
 
 def _cpus_by_card(device: str, sysfs: Path) -> tuple[Cpus | None, str]:
-    card, allowed = find_card(device, sysfs), allowed_cpus()
+    card = find_card(device, sysfs)
+    allowed = allowed_cpus()
     if card is None or card.near is None:
         return None, f"not pinned, because the node of {device} is unknown (--numa-node names one)"
     where = f"{device} ({card.name}) is near CPUs {format_cpus(card.near)}"

@@ -6,11 +6,11 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import BinaryIO
 
 import av
 import av.container
-import av.error
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.files import LFS_POINTER
@@ -20,26 +20,21 @@ _OPTIONS = {"protocol_whitelist": "none"}
 _UNKNOWN_LENGTH = 0x7FFF0000  # recorders that write to a pipe put 0, or about 2 or 4 GiB
 
 
-class _Nameless:
-    """FFmpeg trusts a file's extension over weak evidence in its content, so it is shown none."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell
-
-
 @contextmanager
 def open_media(path: Path, name: object) -> Iterator[av.container.InputContainer]:
-    """`name` is what errors call the file. They cover the decoding inside the block too."""
+    """The open file. Errors call it `name`, and cover the decoding inside the block too."""
     try:
         with path.open("rb") as file:
             check_start(file, name)
+            # FFmpeg trusts a file's extension over weak evidence in its content, so it is shown none.
+            nameless = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)
             try:
-                container = av.open(_Nameless(file), "r", options=_OPTIONS, metadata_errors="replace")
-            except (av.error.FFmpegError, OSError):
+                container = av.open(nameless, "r", options=_OPTIONS, metadata_errors="replace")
+            except (av.FFmpegError, OSError):
                 raise OmniError(f"{name}: not audio or video in a known format, or cut off before its index") from None
             with container:
                 yield container
-    except av.error.FFmpegError as error:
+    except av.FFmpegError as error:
         raise OmniError(f"{name}: cannot be decoded: {error.strerror}") from None
     except OSError as error:
         raise OmniError(f"{name}: {error.strerror}") from None
@@ -62,7 +57,8 @@ def wav_is_cut_short(path: Path) -> bool:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(12)
-        while start[:4] == b"RIFF" and start[8:] == b"WAVE" and len(header := file.read(8)) == 8:
+        is_wav = start.startswith(b"RIFF") and start.endswith(b"WAVE")
+        while is_wav and len(header := file.read(8)) == 8:
             kind, length = struct.unpack("<4sI", header)
             if kind == b"data":
                 return bool(size - file.tell() < length < _UNKNOWN_LENGTH)

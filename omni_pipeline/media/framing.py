@@ -17,7 +17,7 @@ MAX_TEXT = 4096  # characters in one frame
 
 
 class Framer:
-    """A packet's text and pictures go with the frame in which it begins. Pictures replace earlier ones there."""
+    """Makes frames of packets. Text and pictures go with the frame in which their packet begins; newer pictures win."""
 
     def __init__(self, samples: int) -> None:
         self._samples = samples
@@ -25,16 +25,15 @@ class Framer:
 
     def add(self, packet: Frame) -> Iterator[Frame]:
         check_frame(packet)
-        held = self._held
         self._held = Frame(
-            np.concatenate([held.sound, packet.sound], dtype=np.float32),
-            tuple(picture.copy() for picture in packet.pictures) or held.pictures,
-            held.force_listen or packet.force_listen,
-            held.text + packet.text,
-            packet.max_slices if packet.pictures else held.max_slices,
+            sound=np.concatenate([self._held.sound, packet.sound], dtype=np.float32),
+            pictures=tuple(picture.copy() for picture in packet.pictures) or self._held.pictures,
+            force_listen=self._held.force_listen or packet.force_listen,
+            text=self._held.text + packet.text,
+            max_slices=packet.max_slices if packet.pictures else self._held.max_slices,
         )
         while len(self._held.sound) >= self._samples:
-            whole, rest = self._held.sound[: self._samples], self._held.sound[self._samples :]
+            whole, rest = np.split(self._held.sound, [self._samples])
             yield replace(self._held, sound=whole)
             self._held = Frame(rest, force_listen=packet.force_listen and len(rest) > 0)
 

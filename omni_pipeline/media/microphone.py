@@ -21,7 +21,7 @@ _SILENT_DEVICE_S = 5
 
 
 class Microphone:
-    """Iterate over it for frames, inside a `with` block, and give `play` every event."""
+    """Live sound, in and out. Iterate over it for frames, inside a `with` block, and give `play` every event."""
 
     has_pictures = False
     notices = ()
@@ -41,17 +41,9 @@ class Microphone:
         self.overflows = 0
 
     def __enter__(self) -> Self:
-        kinds = (
-            ("input", self._library.InputStream, self._record),
-            ("output", self._library.OutputStream, self._sound),
-        )
         with ExitStack() as streams:
-            for kind, stream, callback in kinds:
-                rate = self._rates[kind]
-                try:
-                    streams.enter_context(stream(rate, rate // _BLOCKS_PER_SECOND, channels=1, callback=callback))
-                except self._library.PortAudioError as error:
-                    raise OmniError(f"--mic: cannot open the audio {kind} device: {error}") from None
+            self._start(streams, "input", self._library.InputStream, self._record)
+            self._start(streams, "output", self._library.OutputStream, self._sound)
             self._streams = streams.pop_all()
         return self
 
@@ -76,10 +68,17 @@ class Microphone:
                 self._unplayed = self._unplayed[:0]
         elif isinstance(event, Speech):
             resampler = self._resampler or soxr.ResampleStream(event.rate, self._rates["output"], 1)
-            samples = resampler.resample_chunk(event.samples, event.final)
+            samples = resampler.resample_chunk(event.samples, last=event.final)
             self._resampler = None if event.final else resampler
             with self._lock:
                 self._unplayed = np.concatenate([self._unplayed, samples])
+
+    def _start(self, streams: ExitStack, kind: str, stream: Any, callback: object) -> None:
+        rate = self._rates[kind]
+        try:
+            streams.enter_context(stream(rate, rate // _BLOCKS_PER_SECOND, channels=1, callback=callback))
+        except self._library.PortAudioError as error:
+            raise OmniError(f"--mic: cannot open the audio {kind} device: {error}") from None
 
     def _rate(self, kind: str) -> int:
         try:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import av
 import av.container
-import av.error
 import av.stream
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -74,10 +73,13 @@ def video_pictures(path: Path, name: object) -> Iterator[Picture]:
     """What is on the screen in the middle of each second, without end: the last picture stands."""
     with open_media(path, name) as container:
         stream = moving_pictures(container)
+        if stream is None:
+            raise OmniError(f"{name}: it has no video")
         origin = (container.start_time or 0) / av.time_base
-        stretch = float(stream.sample_aspect_ratio or 1) if stream else 1.0
-        rate = float(stream.guessed_rate or 25) if stream else 25.0
-        shown, second = None, 0
+        stretch = float(stream.sample_aspect_ratio or 1)
+        rate = float(stream.guessed_rate or _USUAL_RATE)
+        shown = None
+        second = 0
         for index, frame in enumerate(_video_frames(container, stream)):
             at = index / rate if frame.pts is None else frame.time - origin
             while at > second + 0.5:
@@ -90,14 +92,12 @@ def video_pictures(path: Path, name: object) -> Iterator[Picture]:
     yield from itertools.repeat(last)
 
 
-def _video_frames(container: av.container.InputContainer, stream: av.VideoStream | None) -> Iterator[av.VideoFrame]:
-    if stream is None:
-        return
+def _video_frames(container: av.container.InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     stream.codec_context.thread_count = _DECODER_THREADS
     for packet in container.demux(stream):
         try:
             yield from packet.decode()
-        except av.error.InvalidDataError:
+        except av.InvalidDataError:
             if not packet.is_corrupt:  # a file that is cut short ends in half a packet
                 raise
 

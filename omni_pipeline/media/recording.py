@@ -66,14 +66,16 @@ class Recording:
         """Tells one input from another when reports are compared."""
         with self._path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        digest.update(b"" if self._still is None else self._still.tobytes())
+        if self._still is not None:
+            digest.update(self._still.tobytes())
         return digest.hexdigest()[:16]
 
     def _seconds_of_sound(self) -> Iterator[Floats]:
         framer = Framer(INPUT_RATE)
         left = self._samples
         lead = np.zeros(self._lead_samples, np.float32)
-        for block in itertools.chain([lead], self._track or (), itertools.repeat(np.zeros(INPUT_RATE, np.float32))):
+        silence = itertools.repeat(np.zeros(INPUT_RATE, np.float32))
+        for block in itertools.chain([lead], self._track or (), silence):
             for frame in framer.add(Frame(block)):
                 yield frame.sound[:left]
                 left -= INPUT_RATE
@@ -121,7 +123,7 @@ class NumberedFrames:
             picture = Path(f"{prefix}{index:04d}.jpg")
             recording = Recording(f"{prefix}{index:04d}.wav")
             if picture.exists():
-                read_picture(picture)
+                read_picture(picture)  # a bad one is refused before any model loads
             self._parts.append((recording, picture if picture.exists() else None))
         self._wants_pictures = pictures
         self.seconds = float(sum(math.ceil(recording.seconds) for recording, _ in self._parts))

@@ -8,7 +8,6 @@ from itertools import groupby
 from pathlib import Path
 
 import av
-import av.error
 import av.stream
 import numpy as np
 import soxr
@@ -61,16 +60,18 @@ class SoundTrack:
         """The rate and [channels, samples] of each block."""
         with open_media(self._path, self._name) as container:
             stream = container.streams.best("audio")
-            for packet in container.demux(stream) if stream else ():
+            if stream is None:
+                return
+            for packet in container.demux(stream):
                 try:
                     frames = packet.decode()
-                except av.error.InvalidDataError:
+                except av.InvalidDataError:
                     self.damaged = True
                     continue
                 self.damaged |= packet.is_corrupt and not container.format.name.startswith("wav")
                 for frame in frames:
                     if isinstance(frame, av.AudioFrame) and frame.samples:
-                        yield frame.sample_rate, _to_float(frame)[:, : _unpadded(frame, packet.stream)]
+                        yield frame.sample_rate, _to_float(frame)[:, : _unpadded(frame, stream)]
 
 
 def check_length(seconds: float | Fraction, longest_s: float, name: object) -> None:
@@ -97,7 +98,8 @@ def _to_float(frame: av.AudioFrame) -> Floats:
     if values.dtype.kind == "f":
         return values.astype(np.float32)
     half = 2.0 ** (8 * values.itemsize - 1)
-    return np.asarray(values / half - (values.dtype.kind == "u"), np.float32)
+    middle = half if values.dtype.kind == "u" else 0.0
+    return np.asarray((values - middle) / half, np.float32)
 
 
 def _mix(covariance: NDArray[np.float64]) -> Floats:

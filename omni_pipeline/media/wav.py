@@ -17,7 +17,8 @@ _MOST_BYTES = 0xFFFFFFFF - _HEADER.size  # past this, about a day, readers take 
 
 class WavWriter:
     def __init__(self, file: BinaryIO, rate: int) -> None:
-        self._file, self._rate = file, rate
+        self._file = file
+        self._rate = rate
         self.cut(0)
 
     def append(self, samples: Floats) -> None:
@@ -26,15 +27,14 @@ class WavWriter:
 
     def cut(self, length: int) -> None:
         self.length: int = length
-        size, rate = min(2 * length, _MOST_BYTES), self._rate
+        size = min(2 * length, _MOST_BYTES)
+        form = (1, 1, self._rate, 2 * self._rate, 2, 16)  # PCM, mono, samples and bytes a second, bytes and bits each
         self._file.seek(0)
-        self._file.write(
-            _HEADER.pack(b"RIFF", size + 36, b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size)
-        )
+        self._file.write(_HEADER.pack(b"RIFF", size + 36, b"WAVE", b"fmt ", 16, *form, b"data", size))
         self._file.truncate(_HEADER.size + 2 * length)
 
     def sha256(self) -> str:
-        """Of the samples."""
+        """The digest of the samples, without the header."""
         digest = hashlib.sha256()
         self._file.seek(_HEADER.size)
         while block := self._file.read(1 << 20):

@@ -29,8 +29,9 @@ _CHAT_DEFAULTS = {
 
 
 def changed(settings: Settings, changes: Mapping[str, object], allowed: Collection[str] = _AT_START) -> Settings:
-    """`allowed` holds the names of settings and of whole groups."""
-    load_settings(None, [Choice(name, value, "the conversation") for name, value in changes.items()], {})
+    """A copy of `settings` with checked `changes`. `allowed` holds the names of settings and of whole groups."""
+    choices = [Choice(name, value, "the conversation") for name, value in changes.items()]
+    load_settings(choices=choices, environ={})  # refuses a bad one by name
     for name in changes:
         if name.partition(".")[0] not in allowed:
             raise OmniError(f"{name} cannot be changed here; these can: {', '.join(allowed)}")

@@ -46,7 +46,8 @@ def load_settings(
 ) -> Settings:
     """Read `file`, then the OMNI_* variables, then `choices`. A bad setting is refused by name."""
     chosen: dict[str, Choice] = {}
-    for choice in (*(_from_file(Path(file)) if file else ()), *_from_environment(environ), *choices):
+    in_file = _from_file(Path(file)) if file else ()
+    for choice in (*in_file, *_from_environment(environ), *choices):
         _check(choice)
         chosen[choice.name] = choice
     try:
@@ -86,7 +87,8 @@ def _reason(error: ValidationError) -> str:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    return "".join(f" (did you mean {match}?)" for match in difflib.get_close_matches(name, list(known), 1))
+    matches = difflib.get_close_matches(name, list(known), 1)
+    return f" (did you mean {matches[0]}?)" if matches else ""
 
 
 def _from_environment(environ: Mapping[str, str]) -> Iterator[Choice]:
@@ -122,6 +124,5 @@ def _from_file(path: Path) -> Iterator[Choice]:
             raise OmniError(f"{path}: {name} is set twice")
         seen.add(name)
         if name in _PATHS and isinstance(value, str):
-            yield Choice(name, Path(value) if value.startswith("~") else path.parent / value, str(path))
-        else:
-            yield Choice(name, value, str(path))
+            value = Path(value) if value.startswith("~") else path.parent / value
+        yield Choice(name, value, str(path))

@@ -81,7 +81,7 @@ class Stages(_Group):
 
 
 class Sampling(_Group):
-    """The defaults are the model makers' own for duplex. A temperature of 0 is greedy."""
+    """How tokens and speech codes are drawn. The defaults are the makers' for duplex. A temperature of 0 is greedy."""
 
     temperature: Float = Field(default=0.7, ge=0, le=10)
     top_k: Int = Field(default=20, ge=1)
@@ -96,7 +96,7 @@ class Sampling(_Group):
 
 
 class Settings(_Group):
-    """docs/settings.md describes each one."""
+    """All the settings of an engine. docs/settings.md describes each one."""
 
     version: Literal[1] = 1
 

@@ -6,8 +6,8 @@ import hashlib
 import logging
 import os
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -53,19 +53,14 @@ def derived(source: Path, name: str, version: int, write: Callable[[Path], None]
     return path
 
 
-@contextmanager
-def exclusively(lock_file: Path, target: Path) -> Iterator[None]:
-    """One process at a time. A process that dies gives its turn up."""
+def exclusively(lock_file: Path, target: Path) -> AbstractContextManager[object]:
+    """Take the turn to write `target`, for a `with` block. A process that dies gives its turn up."""
     lock = FileLock(lock_file)
     try:
-        lock.acquire(_QUIET_WAIT_S)
+        return lock.acquire(_QUIET_WAIT_S)
     except Timeout:
         _log.info("waiting for another process before writing %s", target)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 def _fingerprint(source: Path) -> str:

@@ -51,46 +51,47 @@ class _Strings:
     count: int
 
 
+@dataclass
 class _Cursor:
-    def __init__(self, data: mmap.mmap | bytes, offset: int) -> None:
-        self.data, self.offset = data, offset
+    """Reads a header's values in turn. Past the end it raises `struct.error`."""
+
+    data: mmap.mmap | bytes
+    offset: int
+
+    def take(self, size: int) -> bytes:
+        if self.offset + size > len(self.data):
+            raise struct.error
+        self.offset += size
+        return self.data[self.offset - size : self.offset]
 
     def number(self, code: str) -> Any:
-        (value,) = struct.unpack_from("<" + code, self.data, self.offset)
-        self.offset += struct.calcsize(code)
-        return value
+        return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
 
     def string(self) -> str:
-        length = self.number("Q")
-        if self.offset + length > len(self.data):
-            raise struct.error
-        self.offset += length
-        return self.data[self.offset - length : self.offset].decode(errors="replace")
+        return self.take(self.number("Q")).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
             return self.number(_SCALARS[kind])
-        kind, count = self.number("I"), self.number("Q")
-        start = offset = self.offset
-        if kind == _STRING:
-            for _ in range(count):
-                offset += 8 + _LENGTH.unpack_from(self.data, offset)[0]
-            self.offset = offset
-            return _Strings(start, count)
-        self.offset += count * struct.calcsize(_SCALARS[kind])
-        if self.offset > len(self.data):
-            raise struct.error
-        return np.frombuffer(self.data[start : self.offset], "<" + _SCALARS[kind])
+        item_kind = self.number("I")
+        count = self.number("Q")
+        if item_kind != _STRING:
+            code = _SCALARS[item_kind]
+            return np.frombuffer(self.take(count * struct.calcsize(code)), "<" + code)
+        strings = _Strings(self.offset, count)
+        for _ in range(count):
+            self.offset += _LENGTH.size + _LENGTH.unpack_from(self.data, self.offset)[0]
+        return strings
 
 
 class GgufFile:
     """Metadata and tensors by name. Tensors are read on demand and not kept, so they cost no lasting memory."""
 
     def __init__(self, path: Path, source: Path | None = None) -> None:
-        """Errors name `source`, if this file was derived from one."""
-        self.path, self._name = path, source or path
+        self.path = path
+        self._name = source or path  # errors name the user's file, if this one was derived from it
         self.meta: dict[str, Any] = {}
         self.tensors: dict[str, TensorInfo] = {}
         try:
@@ -149,13 +150,15 @@ class GgufFile:
 
     def raw(self, name: str) -> NDArray[np.uint8]:
         """A tensor's bytes, with its rows along the last axis."""
-        shape, info = self.shape(name), self.tensors[name]
+        shape = self.shape(name)
+        info = self.tensors[name]
         data = np.fromfile(self.path, np.uint8, info.nbytes, offset=self._data_start + info.offset)
         return data.reshape(*shape[:-1], info.row_bytes)
 
     def rows(self, name: str, indexes: Sequence[int]) -> NDArray[np.float32]:
         """Some rows of a table that is too large to keep in memory."""
-        (count, width), info = self.expect(name, -1, -1), self.tensors[name]
+        count, width = self.expect(name, -1, -1)
+        info = self.tensors[name]
         data = np.empty((len(indexes), info.row_bytes), np.uint8)
         with self.path.open("rb", buffering=0) as file:
             for row, index in zip(data, indexes, strict=True):
@@ -173,7 +176,7 @@ class GgufFile:
             raise self.error("not a GGUF file" if start else "the file is empty")
 
     def _parse(self, cursor: _Cursor) -> int:
-        version, tensors, keys = cursor.number("I"), cursor.number("Q"), cursor.number("Q")
+        version, tensors, keys = struct.unpack("<IQQ", cursor.take(20))
         if version not in (2, 3):
             raise self.error(f"GGUF version {version} is not supported")
         for _ in range(keys):
@@ -182,9 +185,10 @@ class GgufFile:
         for _ in range(tensors):
             name = cursor.string()
             shape = tuple(reversed([cursor.number("Q") for _ in range(cursor.number("I"))])) or (1,)
-            self.tensors[name] = TensorInfo(shape, gguf.GGMLQuantizationType(cursor.number("I")), cursor.number("Q"))
+            kind = gguf.GGMLQuantizationType(cursor.number("I"))
+            self.tensors[name] = TensorInfo(shape, kind, offset=cursor.number("Q"))
         alignment = int(self.meta.get("general.alignment", 32))
-        return -(-cursor.offset // alignment) * alignment
+        return math.ceil(cursor.offset / alignment) * alignment
 
 
 def write_gguf(writer: gguf.GGUFWriter) -> None:

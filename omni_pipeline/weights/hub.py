@@ -30,7 +30,7 @@ class RemoteFile:
     etag: str  # SHA-256 of a large file, git's blob hash of a small one
 
     def partial(self, path: Path) -> Path:
-        """Named after the content, so that a changed file never continues an older one's bytes."""
+        """Where a download grows. It is named after the content, so that it never continues another version."""
         return path.with_name(f"{path.name}.{hashlib.sha256(self.etag.encode()).hexdigest()[:12]}.partial")
 
     def matches(self, path: Path) -> bool:
@@ -58,7 +58,8 @@ def reaching(repo: str, name: str, advice: str) -> Iterator[None]:
             raise OmniError(f"cannot store {name} of {repo}: {error.strerror}") from error
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = error.__cause__ or error
-        reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+        first_line = str(cause).strip().partition("\n")[0]
+        reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {first_line}"
         raise OmniError(f"cannot fetch {name} of {repo} ({reason[:120]}); {advice}") from error
     finally:
         logger.setLevel(level)

@@ -20,20 +20,19 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings, hardware = read_settings(args), Hardware(SYSFS)
-    if not args.json:
-        for line in hardware.table():
-            print(one_line(line))
-    findings = []
-    for finding in examine(settings, hardware, SYSFS):
-        findings.append(finding)
-        if not args.json:
-            mend = f"\n{'':24}mend: {one_line(finding.mend)}" if finding.mend else ""
-            print(f"{finding.level:9}{finding.check:15}{one_line(finding.detail)}{mend}", flush=True)
-    levels = [finding.level for finding in findings]
+    settings = read_settings(args)
+    hardware = Hardware(SYSFS)
+    findings = examine(settings, hardware, SYSFS)
     if args.json:
         records = [finding._asdict() for finding in findings]
-        print(json.dumps({"version": _VERSION, "devices": hardware.devices(), "findings": records}, indent=1))
-    else:
-        print(f"{levels.count('error')} error(s), {levels.count('warning')} warning(s)")
+        print(json.dumps({"version": _VERSION, "devices": list(hardware.devices()), "findings": records}, indent=1))
+        return int(any(record["level"] == "error" for record in records))
+    for line in hardware.table():
+        print(one_line(line))
+    levels = []
+    for finding in findings:
+        levels.append(finding.level)
+        mend = f"\n{'':24}mend: {one_line(finding.mend)}" if finding.mend else ""
+        print(f"{finding.level:9}{finding.check:15}{one_line(finding.detail)}{mend}", flush=True)
+    print(f"{levels.count('error')} error(s), {levels.count('warning')} warning(s)")
     return int("error" in levels)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
 from omni_pipeline.devices.ascend.smi import Usage
@@ -45,28 +46,29 @@ def check_model(settings: Settings, devices: Mapping[str, str], needs: dict[str,
 
 
 def check_host_memory(needed: float, sysfs: Path) -> Iterator[Finding]:
-    free = []
-    with suppress(OSError, IndexError):
-        free.append(1024 * int(re.findall(r"MemAvailable:\s*([0-9]+)", Path("/proc/meminfo").read_text())[0]))
+    free = psutil.virtual_memory().available
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
-            free.append(int((sysfs / "fs/cgroup" / limit).read_text()))
-    if free:
-        yield _fit("the host", needed, min(free), _LESS)
+            free = min(free, int((sysfs / "fs/cgroup" / limit).read_text()))
+    yield _fit("the host", needed, free, _LESS)
 
 
 def check_device_memory(device: str, needed: float, usage: Usage) -> Iterator[Finding]:
-    used, total = (usage.get(f"hbm_{name}_mb", usage.get(f"memory_{name}_mb")) for name in ("used", "total"))
+    used = usage.get("hbm_used_mb", usage.get("memory_used_mb"))
+    total = usage.get("hbm_total_mb", usage.get("memory_total_mb"))
     if used is not None and total:
         yield _fit(device, needed, (total - used) << 20, f"{_LESS}, or choose another card")
 
 
 def _fit(place: str, needed: float, free: float, mend: str) -> Finding:
-    detail = f"{place} has {free / _GB:.1f} GB free" + f"; weights and caches take {needed / _GB:.1f} GB" * (needed > 0)
+    detail = f"{place} has {free / _GB:.1f} GB free"
+    if not needed:
+        return ok("memory", detail)
+    detail += f"; weights and caches take {needed / _GB:.1f} GB"
     if needed > free:
         return error("memory", detail, mend)
     # The libraries and their working buffers come on top.
-    return warning("memory", detail, mend) if needed and needed + 2 * _GB > free else ok("memory", detail)
+    return warning("memory", detail, mend) if needed + 2 * _GB > free else ok("memory", detail)
 
 
 def _sizes(bundle: Bundle, settings: Settings, devices: Mapping[str, str]) -> Iterator[tuple[str, float]]:
@@ -76,10 +78,9 @@ def _sizes(bundle: Bundle, settings: Settings, devices: Mapping[str, str]) -> It
             wide = settings.precision == "float32" or (settings.precision is None and device == "cpu")
             yield device, (4 if wide else 2) * sum(math.prod(info.shape) for info in tensors)
             continue
-        file, layers, context = bundle.llm, settings.gpu_layers, settings.context
-        if stage == "tts":
-            file, layers, context = bundle["tts"], settings.tts_gpu_layers, 0
-        there = offloaded(file, layers)
+        file = bundle["tts"] if stage == "tts" else bundle.llm
+        context = 0 if stage == "tts" else settings.context
+        there = offloaded(file, settings.tts_gpu_layers if stage == "tts" else settings.gpu_layers)
         for name in offloaded(file, -1):
             yield device if name in there else "cpu", file.tensors[name].nbytes
         yield device, _cache_bytes(file, context)

@@ -10,7 +10,6 @@ from omni_pipeline.commands.doctor import capacity, software
 from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
 from omni_pipeline.commands.doctor.hardware import Hardware
 from omni_pipeline.devices.cards import find_card
-from omni_pipeline.devices.choice import is_fitted
 from omni_pipeline.devices.placing import arrange, device_asked
 from omni_pipeline.errors import OmniError
 from omni_pipeline.settings import Settings
@@ -24,7 +23,7 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
 
     yield from hardware.check_host()
     if not cards:
-        yield ok("device", "the CPU" + ": no driver lists an NPU or a GPU" * (settings.device == "auto"))
+        yield ok("device", "the CPU: no driver lists an NPU or a GPU" if settings.device == "auto" else "the CPU")
     if len(npus) > 1:
         yield error("device", f"the stages name {' and '.join(npus)}", "a process can use one NPU only")
     if npus:
@@ -50,7 +49,7 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
 def _meant_devices(settings: Settings, hardware: Hardware) -> dict[str, str]:
     """Where each stage would run if all were well: `auto` is the card that is fitted, usable or not."""
     stages = ["vpm"] * settings.vision + ["apm", "llm"] + ["tts", "flow", "vocoder"] * settings.speech
-    fitted = "npu" if hardware.chips or hardware.driver_fails else "cuda" if is_fitted("cuda") else None
+    fitted = hardware.fitted_kind()
     kinds = {"auto": fitted or "cpu", "gpu": fitted or "cuda"}
     devices = {}
     for stage in stages:

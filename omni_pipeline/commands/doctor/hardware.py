@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,10 +13,11 @@ from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
 from omni_pipeline.devices.ascend.process import VISIBLE, logical_number
 from omni_pipeline.devices.ascend.smi import Chip, Smi
 from omni_pipeline.devices.cards import cpus_near
+from omni_pipeline.devices.choice import is_fitted
 from omni_pipeline.devices.tools import ToolError, ask, labelled
 from omni_pipeline.errors import OmniError
 from omni_pipeline.recorder.host import describe_host
-from omni_pipeline.runtime.placement import allowed_cpus, cpu_quota, format_cpus, numa_nodes, parse_cpus
+from omni_pipeline.runtime.placement import allowed_cpus, cpu_quota, format_cpus, numa_nodes
 
 _FAMILIES = {"0xd802": "a 910B", "0xd803": "a 910C"}  # by PCI device
 _DRIVER = "install the driver; give a container /dev/davinci*, the other Ascend device nodes, the driver and npu-smi"
@@ -25,46 +25,41 @@ _DRIVER = "install the driver; give a container /dev/davinci*, the other Ascend 
 
 class Hardware:
     def __init__(self, sysfs: Path) -> None:
-        self._sysfs, self._smi = sysfs, Smi()
+        self._sysfs = sysfs
+        self._smi = Smi()
         self.chips = self._smi.chips() if shutil.which("npu-smi") else []
-        self.driver_fails = bool(self._smi.failures) and not self.chips
         affinity = cache(self._smi.affinity)
         self._near = {chip.logical: cpus_near(chip, affinity, sysfs) or frozenset() for chip in self.chips}
 
-    def devices(self) -> list[dict[str, object]]:
-        """`cpus` are those of `near_cpus` that this process may use."""
-        return [
-            asdict(chip) | {"cpus": sorted(near & allowed_cpus()) or None, "near_cpus": sorted(near) or None}
-            for chip in self.chips
-            for near in [self._near[chip.logical]]
-        ]
+    def fitted_kind(self) -> str | None:
+        """The kind of card that the host has, usable or not."""
+        if self.chips or self._smi.failures:
+            return "npu"
+        return "cuda" if is_fitted("cuda") else None
+
+    def devices(self) -> Iterator[dict[str, object]]:
+        """Each chip's record for the JSON. `cpus` are those of `near_cpus` that this process may use."""
+        for chip in self.chips:
+            near = self._near[chip.logical]
+            yield asdict(chip) | {"cpus": sorted(near & allowed_cpus()) or None, "near_cpus": sorted(near) or None}
 
     def table(self) -> Iterator[str]:
-        row = "{:9}{:6}{:6}{:11}{:8}{:14}{:15}{}".format
+        row = "{:<9}{:<6}{:<6}{:11}{:8}{:14}{:15}{}".format
         if self.chips:
             yield row("logical", "card", "chip", "name", "health", "bus", "HBM MB", "near CPUs")
         for chip in self.chips:
             memory = chip.hbm_total_mb and f"{chip.hbm_used_mb}/{chip.hbm_total_mb}"
             known = chip.health, chip.bus_id, memory, format_cpus(self._near[chip.logical])
-            yield row(*map(str, (chip.logical, chip.card, chip.chip, chip.name)), *(each or "-" for each in known))
-
-    def _chip(self, index: int) -> Chip:
-        """The one that `npu:index` means."""
-        logical = logical_number(index)
-        for chip in self.chips:
-            if chip.logical == logical:
-                return chip
-        listed = format_cpus(chip.logical for chip in self.chips)
-        raise OmniError(f"npu:{index} is logical device {logical}, and npu-smi lists {listed}")
+            yield row(chip.logical, chip.card, chip.chip, chip.name, *(each or "-" for each in known))
 
     def check_host(self) -> Iterator[Finding]:
-        lscpu: dict[str, str] = {}
+        name = describe_host()["processor"]
         with suppress(ToolError):
-            lscpu = labelled(ask("lscpu"))  # the only source of a Kunpeng's name
-        listed = [parse_cpus(text) for label, text in lscpu.items() if re.match(r"NUMA node\d", label) and text]
-        nodes, allowed, quota = listed or numa_nodes(self._sysfs), allowed_cpus(), cpu_quota(self._sysfs)
-        name = lscpu.get("Model name") or describe_host()["processor"]
-        yield ok("host", f"{name}, {len(nodes) or 1} NUMA node(s); this process may use CPUs {format_cpus(allowed)}")
+            name = labelled(ask("lscpu")).get("Model name") or name  # the only source of a Kunpeng's name
+        nodes = len(numa_nodes(self._sysfs)) or 1
+        allowed = allowed_cpus()
+        yield ok("host", f"{name}, {nodes} NUMA node(s); this process may use CPUs {format_cpus(allowed)}")
+        quota = cpu_quota(self._sysfs)
         if quota and quota < min(len(allowed), 16):
             yield warning("host", f"the container may keep only {quota} CPU(s) busy", "raise its limit (docker --cpus)")
 
@@ -73,16 +68,20 @@ class Hardware:
             yield error("driver", "; ".join(self._smi.failures) or "npu-smi is not on PATH", _DRIVER)
             return
         try:
-            chip = self._chip(index)
+            logical = logical_number(index)
+            chips = {chip.logical: chip for chip in self.chips}
+            if logical not in chips:
+                raise OmniError(f"npu:{index} is logical device {logical}, and npu-smi lists {format_cpus(chips)}")
         except OmniError as fault:
             yield error("device", str(fault), f"{VISIBLE} and npu:N count from 0, whatever the cards' numbers")
         else:
-            yield from self._check_chip(index, chip)
+            yield from self._check_chip(index, chips[logical])
         for failure in self._smi.failures:
             yield warning("npu-smi", failure, "the rest was read without it; a container may need /usr/local/dcmi")
 
     def _check_chip(self, index: int, chip: Chip) -> Iterator[Finding]:
-        board, usage = self._smi.board(chip), self._smi.usage(chip)
+        board = self._smi.board(chip)
+        usage = self._smi.usage(chip)
         if "Software Version" in board:
             family = _FAMILIES.get(board.get("PCI Device ID", "").lower(), "a card")
             yield ok("driver", f"{board['Software Version']}, firmware {board.get('Firmware Version')}, on {family}")

@@ -6,7 +6,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 
 from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
 from omni_pipeline.devices.ascend import toolkit
@@ -15,6 +14,7 @@ from omni_pipeline.devices.ascend.patches import patch_tree
 from omni_pipeline.devices.ascend.process import SOURCE_CANN, variable_faults
 from omni_pipeline.devices.tools import ToolError, ask
 from omni_pipeline.errors import OmniError
+from omni_pipeline.recorder.host import versions
 from omni_pipeline.settings import Settings
 
 _PATIENCE_S = 180
@@ -43,7 +43,7 @@ def check_variables() -> Iterator[Finding]:
         yield warning("variables", "ASCEND_LAUNCH_BLOCKING makes every operator wait", "unset it")
 
 
-def check_cann(with_torch: bool) -> Iterator[Finding]:
+def check_cann(*, with_torch: bool) -> Iterator[Finding]:
     cann = None
     try:
         home = toolkit.toolkit_home()
@@ -53,7 +53,7 @@ def check_cann(with_torch: bool) -> Iterator[Finding]:
         cann = toolkit.toolkit_version(home)
         yield ok("CANN", f"{cann or 'a version that no file states'}, in {home}")
     if with_torch:
-        yield check_pair(cann, _version("torch"), _version("torch-npu"))
+        yield check_pair(cann, versions().get("torch"), versions().get("torch-npu"))
 
 
 def check_pair(cann: str | None, torch: str | None, torch_npu: str | None) -> Finding:
@@ -77,16 +77,16 @@ def check_pair(cann: str | None, torch: str | None, torch_npu: str | None) -> Fi
 def check_torch(device: str) -> Iterator[Finding]:
     """Start the device as a run would, and compute on it."""
     kind = device.partition(":")[0]
+    version = versions().get("torch")
     if kind == "cpu":
-        version = _version("torch")
         yield ok("torch", version) if version else error("torch", "it is not installed", _SETUP.format(kind))
-    elif kind == "cuda" or _version("torch-npu"):
+    elif kind == "cuda" or "torch-npu" in versions():
         try:
             _python("-c", _START, device)
         except ToolError as fault:
             yield error("torch", fault.reason, f"mend the findings above, or else {_SETUP.format(kind)}")
         else:
-            yield ok("torch", f"{_version('torch')} computes on {device}")
+            yield ok("torch", f"{version} computes on {device}")
 
 
 def check_llama(kind: str) -> Iterator[Finding]:
@@ -105,10 +105,11 @@ def check_llama(kind: str) -> Iterator[Finding]:
     elif kind == "npu" and not build["patched"]:
         yield warning("llama.cpp", f"{name} has CANN but not the patches, so flash attention is refused", mend)
     else:
-        yield ok("llama.cpp", f"{name} for {', '.join(['cpu', *build['kinds']])}" + ", patched" * build["patched"])
+        kinds = ", ".join(["cpu", *build["kinds"]])
+        yield ok("llama.cpp", f"{name} for {kinds}, patched" if build["patched"] else f"{name} for {kinds}")
 
 
-def check_omni(settings: Settings, needed: bool) -> Iterator[Finding]:
+def check_omni(settings: Settings, *, needed: bool) -> Iterator[Finding]:
     from omni_pipeline.backends.omni.build import find_build
     from omni_pipeline.backends.omni.report import has_build, report_build
 
@@ -119,7 +120,7 @@ def check_omni(settings: Settings, needed: bool) -> Iterator[Finding]:
         build = find_build(settings)
         states = patch_tree(build.root, write=False) if build.device_kind == "npu" else {}
     except OmniError as fault:
-        yield (error if needed else warning)("llama.cpp-omni", str(fault), "see docs/omni-backend.md")
+        yield Finding("error" if needed else "warning", "llama.cpp-omni", str(fault), "see docs/omni-backend.md")
         return
     if missing := [name.partition("-")[0] for name, state in states.items() if state == "missing"]:
         mend = f"run `omni-pipeline patch {build.root}`, and build it again"
@@ -128,10 +129,3 @@ def check_omni(settings: Settings, needed: bool) -> Iterator[Finding]:
 
 def _python(*words: str) -> str:
     return ask(sys.executable, *words, timeout_s=_PATIENCE_S)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

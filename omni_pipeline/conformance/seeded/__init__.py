@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from omni_pipeline.conformance.seeded import decoders, encoders, script
-from omni_pipeline.conformance.seeded.recipes import ModelFile, Stack
+from omni_pipeline.conformance.seeded.seeded_file import SeededFile, Stack
 from omni_pipeline.conformance.seeded.token2wav import Token2WavSize, token2wav_files
-from omni_pipeline.conformance.seeded.tokenizer import OFFICIAL_SIZE, Tokenizer
+from omni_pipeline.conformance.seeded.tokenizer import OFFICIAL_SIZE, SeededTokenizer
 from omni_pipeline.minicpm.bundle import FILES, LLM_FILE
 
 
 @dataclass(frozen=True)
-class Size:
+class BundleSize:
     tokens: int
     llm: Stack
     audio: Stack
@@ -22,7 +22,7 @@ class Size:
     token2wav: Token2WavSize
 
 
-_FULL = Size(
+_FULL = BundleSize(
     tokens=OFFICIAL_SIZE,
     llm=Stack(layers=36, width=4096, ffn=12288, heads=32, kv_heads=8),
     audio=Stack(layers=24, width=1024, ffn=4096, heads=16, kv_heads=16),
@@ -33,7 +33,7 @@ _FULL = Size(
 SIZES = {
     "full": _FULL,
     "bench": replace(_FULL, llm=replace(_FULL.llm, layers=2)),
-    "tiny": Size(
+    "tiny": BundleSize(
         tokens=512,
         llm=Stack(layers=2, width=512, ffn=256, heads=4, kv_heads=2),
         audio=Stack(layers=2, width=128, ffn=256, heads=2, kv_heads=2),
@@ -44,9 +44,9 @@ SIZES = {
 }
 
 
-def bundle_files(size: Size, seed: int) -> Iterator[tuple[str, ModelFile]]:
-    """Each file's path within the bundle, and its recipe."""
-    tokenizer = Tokenizer(size.tokens, script.WORDS)
+def bundle_files(size: BundleSize, seed: int) -> Iterator[tuple[str, SeededFile]]:
+    """Each file's path within the bundle, and how to draw it."""
+    tokenizer = SeededTokenizer(size.tokens, script.WORDS)
 
     llm = decoders.llm_file(size.llm, tokenizer)
     script.script_llm(llm, size.llm, tokenizer.ids)
@@ -65,5 +65,4 @@ def bundle_files(size: Size, seed: int) -> Iterator[tuple[str, ModelFile]]:
     yield FILES["tts"], tts
     yield FILES["projector"], decoders.projector_file(tts, seed)
 
-    for name, file in token2wav_files(size.token2wav):
-        yield FILES[name], file
+    yield from token2wav_files(size.token2wav)

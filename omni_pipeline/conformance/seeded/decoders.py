@@ -5,24 +5,20 @@ from __future__ import annotations
 import gguf
 
 from omni_pipeline.conformance.seeded.encoders import SHARP
-from omni_pipeline.conformance.seeded.recipes import F16, F32, Float, ModelFile, Stack
-from omni_pipeline.conformance.seeded.tokenizer import Tokenizer
+from omni_pipeline.conformance.seeded.seeded_file import F16, F32, FloatType, SeededFile, Stack
+from omni_pipeline.conformance.seeded.tokenizer import SeededTokenizer
 from omni_pipeline.minicpm.bundle import END_CODE
 
 LLM_HEAD = 128
-ROPE_BASE = 1e6
 TTS_TEXT_VOCAB = 152064
 AUDIO_CODES = END_CODE + 1
 # Small enough that the unit vector which the projector adds is a large part of a TTS input.
 TTS_RMS = 0.05
 
 
-def _name(meta: gguf.GGUFWriter, name: str) -> None:
+def _describe(meta: gguf.GGUFWriter, name: str, dims: Stack, head: int, context: int, rope_base: float) -> None:
     meta.add_type("model")
     meta.add_name(name)
-
-
-def _describe(meta: gguf.GGUFWriter, dims: Stack, head: int, context: int, rope_base: float) -> None:
     meta.add_block_count(dims.layers)
     meta.add_context_length(context)
     meta.add_embedding_length(dims.width)
@@ -36,8 +32,9 @@ def _describe(meta: gguf.GGUFWriter, dims: Stack, head: int, context: int, rope_
     meta.add_file_type(1)
 
 
-def _add_blocks(file: ModelFile, dims: Stack, head: int, rms: float) -> None:
-    width, branch = dims.width, rms * dims.branch_gain
+def _add_blocks(file: SeededFile, dims: Stack, head: int, rms: float) -> None:
+    width = dims.width
+    branch = rms * dims.branch_gain
     for layer in range(dims.layers):
         block = f"blk.{layer}"
         file.rms_norm(f"{block}.attn_norm", width)
@@ -52,11 +49,10 @@ def _add_blocks(file: ModelFile, dims: Stack, head: int, rms: float) -> None:
     file.rms_norm("output_norm", width)
 
 
-def llm_file(dims: Stack, tokenizer: Tokenizer) -> ModelFile:
+def llm_file(dims: Stack, tokenizer: SeededTokenizer) -> SeededFile:
     """The Qwen3 language model."""
-    file = ModelFile("qwen3", "llm")
-    _name(file.meta, "Llm")
-    _describe(file.meta, dims, LLM_HEAD, 40960, ROPE_BASE)
+    file = SeededFile("qwen3", "llm")
+    _describe(file.meta, "Llm", dims, LLM_HEAD, context=40960, rope_base=1e6)
     file.meta.add_quantization_version(2)
     tokenizer.add_to(file.meta)
 
@@ -69,17 +65,17 @@ def llm_file(dims: Stack, tokenizer: Tokenizer) -> ModelFile:
     return file
 
 
-def _add_projector(file: ModelFile, prefix: str, width: int, llm_width: int, dtype: Float) -> None:
+def _add_projector(file: SeededFile, prefix: str, width: int, llm_width: int, dtype: FloatType) -> None:
     file.linear(f"{prefix}linear1", width, llm_width, dtype=dtype)
     file.linear(f"{prefix}linear2", width, width, dtype=dtype)
 
 
-def tts_file(dims: Stack, llm_width: int, tokenizer: Tokenizer) -> ModelFile:
+def tts_file(dims: Stack, llm_width: int, tokenizer: SeededTokenizer) -> SeededFile:
     """The TTS backbone, and the eleven tensors that stock llama.cpp does not know."""
-    file = ModelFile("llama", "tts")
-    vocab, head = len(tokenizer.ids), dims.width // dims.heads
-    _name(file.meta, "Tts")
-    _describe(file.meta, dims, head, 4096, 1e4)
+    file = SeededFile("llama", "tts")
+    vocab = len(tokenizer.ids)
+    head = dims.width // dims.heads
+    _describe(file.meta, "Tts", dims, head, context=4096, rope_base=1e4)
     file.meta.add_vocab_size(vocab)
     file.meta.add_rope_dimension_count(head)
     file.meta.add_quantization_version(2)
@@ -98,9 +94,9 @@ def tts_file(dims: Stack, llm_width: int, tokenizer: Tokenizer) -> ModelFile:
     return file
 
 
-def projector_file(tts: ModelFile, seed: int) -> ModelFile:
+def projector_file(tts: SeededFile, seed: int) -> SeededFile:
     """A second copy of the TTS file's `projector_semantic`; F32 in spite of the file's name."""
-    file = ModelFile("projector", "projector")
+    file = SeededFile("projector", "projector")
     width, llm_width = tts.tensors["projector_semantic.linear1.weight"].shape
     _add_projector(file, "", width, llm_width, F32)
     for name in file.tensors:

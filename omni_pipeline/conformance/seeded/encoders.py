@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from omni_pipeline.conformance.seeded.recipes import F16, F32, Array, ModelFile, Stack
+from omni_pipeline.conformance.seeded.seeded_file import F16, F32, SeededFile, Stack
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.mel import whisper_filters
 
@@ -18,23 +18,20 @@ QUERIES = 64
 SHARP = 1.4
 
 
-def audio_file(dims: Stack, llm_width: int) -> ModelFile:
+def audio_file(dims: Stack, llm_width: int) -> SeededFile:
     """The Whisper encoder and its projector."""
-    file = ModelFile("whisper", "audio")
+    file = SeededFile("whisper", "audio")
     file.meta.add_file_type(1)
     file.meta.add_description("audio encoder for MiniCPM-omni")
-    for key, value in {
-        "encoder_attention_heads": dims.heads,
-        "encoder_ffn_dim": dims.ffn,
-        "encoder_layers": dims.layers,
-        "num_hidden_layers": dims.layers,
-        "d_model": dims.width,
-        "audio_pool_step": 5,
-        "use_f16": 1,
-        "n_mel": MEL_BINS,
-        "n_fft": FFT_BINS,
-    }.items():
-        file.meta.add_uint32(key, value)
+    file.meta.add_uint32("encoder_attention_heads", dims.heads)
+    file.meta.add_uint32("encoder_ffn_dim", dims.ffn)
+    file.meta.add_uint32("encoder_layers", dims.layers)
+    file.meta.add_uint32("num_hidden_layers", dims.layers)
+    file.meta.add_uint32("d_model", dims.width)
+    file.meta.add_uint32("audio_pool_step", 5)
+    file.meta.add_uint32("use_f16", 1)
+    file.meta.add_uint32("n_mel", MEL_BINS)
+    file.meta.add_uint32("n_fft", FFT_BINS)
     file.meta.add_array("filters", whisper_filters().ravel().tolist())
 
     width = dims.width
@@ -58,20 +55,22 @@ def audio_file(dims: Stack, llm_width: int) -> ModelFile:
     return file
 
 
-def _fill_key_positions(table: Array) -> None:
+def _add_key_positions(file: SeededFile, name: str, width: int) -> None:
     """Row 70*y + x holds sin(x*w), cos(x*w), sin(y*w), cos(y*w) over the frequencies w."""
-    quarter = table.shape[1] // 4
+    file.add(name, (GRID * GRID, width), F32, 0.0)
+    quarter = width // 4
     angles = np.arange(GRID)[:, None] * 10000.0 ** (-np.arange(quarter) / quarter)
     waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
-    grid = table.reshape(GRID, GRID, 2, 2 * quarter)
-    grid[:, :, 0] = waves[None, :]
-    grid[:, :, 1] = waves[:, None]
+    rows = np.arange(GRID * GRID).reshape(GRID, GRID)
+    file.put(name, np.s_[rows, : 2 * quarter], waves[None, :])
+    file.put(name, np.s_[rows, 2 * quarter :], waves[:, None])
 
 
-def vision_file(dims: Stack, llm_width: int) -> ModelFile:
+def vision_file(dims: Stack, llm_width: int) -> SeededFile:
     """The SigLIP encoder and its resampler."""
-    file = ModelFile("clip", "vision")
-    meta, width = file.meta, dims.width
+    file = SeededFile("clip", "vision")
+    meta = file.meta
+    width = dims.width
     meta.add_bool("clip.has_text_encoder", False)
     meta.add_bool("clip.has_vision_encoder", True)
     meta.add_bool("clip.has_minicpmv_projector", True)
@@ -93,8 +92,7 @@ def vision_file(dims: Stack, llm_width: int) -> ModelFile:
     meta.add_bool("clip.use_gelu", True)
 
     file.add("resampler.query", (QUERIES, llm_width), F32, 0.5)
-    file.add("resampler.pos_embed_k", (GRID * GRID, llm_width), F32, 0.0)
-    file.edit("resampler.pos_embed_k", _fill_key_positions)
+    _add_key_positions(file, "resampler.pos_embed_k", llm_width)
     file.matrix("resampler.proj", llm_width, llm_width)
     file.matrix("resampler.kv", llm_width, width)
     for part, gain in (("q", 2.0), ("k", SHARP), ("v", 1.0), ("out", 1.0)):

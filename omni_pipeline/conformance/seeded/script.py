@@ -15,7 +15,7 @@ from itertools import pairwise
 import numpy as np
 
 from omni_pipeline.conformance.seeded.decoders import AUDIO_CODES, LLM_HEAD, TTS_RMS
-from omni_pipeline.conformance.seeded.recipes import Array, ModelFile, Stack
+from omni_pipeline.conformance.seeded.seeded_file import SeededFile, Stack
 from omni_pipeline.minicpm.bundle import AUDIO_BOS
 
 SPEAK, LISTEN, TTS_BOS = "<|speak|>", "<|listen|>", "<|tts_bos|>"
@@ -61,13 +61,12 @@ _PROGRESS = _Head(group=0, pairs=range(29, 57), ballast=0.0)  # reaches back acr
 _LOUDNESS = _Head(group=1, pairs=range(22, 50), ballast=22.0)  # tells neighbours apart
 
 
-def _set_norm(file: ModelFile, name: str, channels: slice) -> None:
+def _set_norm(file: SeededFile, name: str, channels: slice) -> None:
+    file.clear_outputs(name, channels)
     file.put(f"{name}.weight", channels, 1.0)
-    if f"{name}.bias" in file.tensors:
-        file.put(f"{name}.bias", channels, 0.0)
 
 
-def _reserve(file: ModelFile, dims: Stack, channels: slice) -> None:
+def _reserve(file: SeededFile, dims: Stack, channels: slice) -> None:
     """Let `channels` pass through a decoder unchanged."""
     for layer in range(dims.layers):
         file.clear_outputs(f"blk.{layer}.attn_output", channels)
@@ -75,10 +74,11 @@ def _reserve(file: ModelFile, dims: Stack, channels: slice) -> None:
     _set_norm(file, "output_norm", channels)
 
 
-def script_audio(file: ModelFile, dims: Stack) -> None:
+def script_audio(file: SeededFile, dims: Stack) -> None:
     """Mark every audio embedding as input, and loud ones as loud."""
     both = np.s_[:2]  # channel 0 is the loudness; 1 stays zero, to cancel LayerNorm's mean
-    slope, ceiling, cut = 100.0, 6.0, 0.5
+    slope = 100.0
+    ceiling = 6.0
     file.clear_outputs("encoder.conv1", both)
     file.put("encoder.conv1.weight", np.s_[:2, :40, 1], slope / 40)
     file.put("encoder.conv1.bias", 0, 1.0 - slope * LOUD_LEVEL)
@@ -94,25 +94,26 @@ def script_audio(file: ModelFile, dims: Stack) -> None:
     _set_norm(file, "encoder.ln_post", both)
     file.clear_outputs("audio_projector.linear1", np.s_[:1])
     file.put("audio_projector.linear1.weight", np.s_[0, :2], np.array([1.0, -1.0]))
-    file.put("audio_projector.linear1.bias", 0, -cut)
+    file.put("audio_projector.linear1.bias", 0, -0.5)
     file.clear_outputs("audio_projector.linear2", _RESERVED)
     file.put("audio_projector.linear2.weight", (_LOUD_MARK, 0), 1.0)
     file.put("audio_projector.linear2.bias", [_INPUT, _AUDIO], _ON)
 
 
-def script_vision(file: ModelFile) -> None:
+def script_vision(file: SeededFile) -> None:
     """Keep image embeddings out of the script's channels."""
     file.clear_outputs("resampler.proj", _RESERVED)
 
 
 def _look_back(
-    file: ModelFile, dims: Stack, head: _Head, askers: list[int], marks: list[int], copies: dict[int, int]
+    file: SeededFile, dims: Stack, head: _Head, askers: list[int], marks: list[int], copies: dict[int, int]
 ) -> None:
     """Make positions with an `askers` channel attend to the latest one with a `marks` channel.
 
     `copies` maps a channel of the position found to the channel that receives it.
     """
-    query, key = head.group * dims.heads // dims.kv_heads * LLM_HEAD, head.group * LLM_HEAD
+    query = head.group * dims.heads // dims.kv_heads * LLM_HEAD
+    key = head.group * LLM_HEAD
     pairs = np.array(head.pairs)
     file.clear_outputs("blk.0.attn_q", np.s_[query : query + LLM_HEAD])
     file.clear_outputs("blk.0.attn_k", np.s_[key : key + LLM_HEAD])
@@ -128,7 +129,7 @@ def _look_back(
         file.put("blk.0.attn_output.weight", (target, query + slot), 1.0)
 
 
-def script_llm(file: ModelFile, dims: Stack, ids: dict[str, int]) -> None:
+def script_llm(file: SeededFile, dims: Stack, ids: dict[str, int]) -> None:
     """Write the turn, the interruption and the chat reply into the LLM."""
     successor = {a: b for line in (*TURN, INTERRUPTED, CHAT_REPLY) for a, b in pairwise(line)}
     successor |= {"Ċ": CHAT_REPLY[0], "ĊĊ": CHAT_REPLY[0], CHUNK_EOS: IM_END, LISTEN: IM_END, IM_END: IM_END}
@@ -167,17 +168,12 @@ def script_llm(file: ModelFile, dims: Stack, ids: dict[str, int]) -> None:
         file.put("output.weight", (ids[token], index), count * _VOTE)
 
 
-def script_tts(file: ModelFile, dims: Stack) -> None:
+def script_tts(file: SeededFile, dims: Stack) -> None:
     """Make the n-th code after audio_bos a random one that equals n modulo 40, and the 41st the end."""
-    on, weight = _ON * TTS_RMS, 12.0
+    on = _ON * TTS_RMS
+    weight = 12.0
     codes = np.arange(AUDIO_CODES - 1)
     step = codes % TTS_SPAN
-
-    def steer(head: Array) -> None:
-        head[_RESERVED] = 0.0
-        head[step, codes] = weight
-        head[TTS_SPAN, AUDIO_CODES - 1] = 2 * weight
-        head[TTS_SPAN, codes[step == 0]] = weight  # where the end is forbidden, go round again
 
     _reserve(file, dims, _RESERVED)
     file.clear_outputs("projector_semantic.linear2", _RESERVED)
@@ -185,4 +181,7 @@ def script_tts(file: ModelFile, dims: Stack) -> None:
     file.put("emb_text.weight", (AUDIO_BOS, 0), on)
     file.put("emb_code.0.weight", np.s_[:, _RESERVED], 0.0)
     file.put("emb_code.0.weight", (codes, step + 1), on)
-    file.edit("head_code.0.weight", steer)
+    file.put("head_code.0.weight", _RESERVED, 0.0)
+    file.put("head_code.0.weight", (step, codes), weight)
+    file.put("head_code.0.weight", (TTS_SPAN, AUDIO_CODES - 1), 2 * weight)
+    file.put("head_code.0.weight", (TTS_SPAN, codes[step == 0]), weight)  # where the end is forbidden, go round again

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from omni_pipeline.conformance.seeded.recipes import F32, ModelFile
-from omni_pipeline.minicpm.bundle import END_CODE, MEL_BINS
+from omni_pipeline.conformance.seeded.seeded_file import F32, SeededFile
+from omni_pipeline.minicpm.bundle import END_CODE, FILES, MEL_BINS
 
 _HEAD = 64
 _SPEAKER = 192
@@ -24,22 +24,22 @@ class Token2WavSize:
     prompt_frames: int
 
 
-def token2wav_files(size: Token2WavSize) -> Iterator[tuple[str, ModelFile]]:
+def token2wav_files(size: Token2WavSize) -> Iterator[tuple[str, SeededFile]]:
     for fill in (_encoder, _flow_matching, _flow_extra, _hifigan2, _prompt_cache):
         name = fill.__name__.lstrip("_")
-        file = ModelFile("", name)
+        file = SeededFile("", name)
         file.meta.kv_data[0].clear()  # a loader cannot count on general.architecture in these files
         fill(file, size)
-        yield name, file
+        yield FILES[name], file
 
 
-def _layer(file: ModelFile, name: str, *shape: int, gain: float = 1.0) -> None:
+def _layer(file: SeededFile, name: str, *shape: int, gain: float = 1.0) -> None:
     """A linear or convolution layer that multiplies its input's deviation by `gain`."""
     file.add(f"{name}.weight", shape, F32, gain / math.sqrt(math.prod(shape[1:])))
     file.add(f"{name}.bias", shape[:1], F32, 0.1)
 
 
-def _encoder(file: ModelFile, size: Token2WavSize) -> None:
+def _encoder(file: SeededFile, size: Token2WavSize) -> None:
     width = size.width
     for prefix, layers in (("", size.token_layers), ("up_", size.frame_layers)):
         _layer(file, f"{prefix}embed.out.0", width, width)
@@ -61,7 +61,7 @@ def _encoder(file: ModelFile, size: Token2WavSize) -> None:
         _layer(file, name, width, width, kernel)
 
 
-def _flow_matching(file: ModelFile, size: Token2WavSize) -> None:
+def _flow_matching(file: SeededFile, size: Token2WavSize) -> None:
     width = size.width
     _layer(file, "estimator.t_embedder.mlp.0", width, 256, gain=1.5)
     _layer(file, "estimator.t_embedder.mlp.2", width, width, gain=1.5)
@@ -81,13 +81,13 @@ def _flow_matching(file: ModelFile, size: Token2WavSize) -> None:
     _layer(file, "estimator.final_layer.linear", MEL_BINS, width)
 
 
-def _flow_extra(file: ModelFile, size: Token2WavSize) -> None:
+def _flow_extra(file: SeededFile, size: Token2WavSize) -> None:
     file.add("input_embedding.weight", (END_CODE, size.width), F32, 1.0)
     _layer(file, "spk_embed_affine_layer", MEL_BINS, _SPEAKER, gain=0.5 * math.sqrt(_SPEAKER))
     _layer(file, "encoder_proj", MEL_BINS, size.width, gain=2.0)
 
 
-def _hifigan2(file: ModelFile, size: Token2WavSize) -> None:
+def _hifigan2(file: SeededFile, size: Token2WavSize) -> None:
     def residual_block(name: str, channels: int, kernel: int) -> None:
         for index in range(3):
             for half, gain in ((1, 0.8), (2, 0.4)):
@@ -111,24 +111,17 @@ def _hifigan2(file: ModelFile, size: Token2WavSize) -> None:
     _layer(file, "f0_predictor.classifier", 1, width, gain=100.0)  # Hz: mostly voiced, sometimes not
 
 
-def _prompt_cache(file: ModelFile, size: Token2WavSize) -> None:
-    keys = {
-        "version": 2,
-        "n_timesteps": size.steps,
-        "pre_lookahead": 3,
-        "chunk_main": 25,
-        "chunk_total": 28,
-        "up_rate": 2,
-    }
+def _prompt_cache(file: SeededFile, size: Token2WavSize) -> None:
+    windows = {"pre_lookahead": 3, "chunk_main": 25, "chunk_total": 28, "up_rate": 2}
+    keys = {"version": 2, "n_timesteps": size.steps, **windows}
     for key, value in keys.items():
         file.meta.add_int32(f"mtmd.prompt_cache.{key}", value)
     file.meta.add_float32("mtmd.prompt_cache.temperature", 1.0)
-    slots, heads = size.steps * size.blocks, size.width // _HEAD
-    for name, shape in {
-        "spk_cb": (_SPEAKER,),
-        "conformer_cnn_cache": (6, size.width),
-        "conformer_att_cache": (size.token_layers + size.frame_layers, heads, size.prompt_frames, 2 * _HEAD),
-        "estimator_cnn_cache": (2, slots, 2, 2 * size.width),
-        "estimator_att_cache": (2, slots * heads, size.prompt_frames, 2 * _HEAD),
-    }.items():
-        file.add(f"prompt_cache.{name}", shape, F32, 1.0)
+    slots = size.steps * size.blocks
+    heads = size.width // _HEAD
+    layers = size.token_layers + size.frame_layers
+    file.add("prompt_cache.spk_cb", (_SPEAKER,), F32, 1.0)
+    file.add("prompt_cache.conformer_cnn_cache", (6, size.width), F32, 1.0)
+    file.add("prompt_cache.conformer_att_cache", (layers, heads, size.prompt_frames, 2 * _HEAD), F32, 1.0)
+    file.add("prompt_cache.estimator_cnn_cache", (2, slots, 2, 2 * size.width), F32, 1.0)
+    file.add("prompt_cache.estimator_att_cache", (2, slots * heads, size.prompt_frames, 2 * _HEAD), F32, 1.0)

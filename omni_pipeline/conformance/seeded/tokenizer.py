@@ -36,7 +36,7 @@ _SPECIAL = {
 }
 
 
-class Tokenizer:
+class SeededTokenizer:
     """Bytes, then `words`, then filler. The special tokens keep their official distance from the end."""
 
     def __init__(self, size: int, words: Iterable[str]) -> None:

@@ -23,7 +23,7 @@ _END = b"\0omni_pipeline: end of watch\0\n"
 
 @contextmanager
 def refuse_cpu_fallback() -> Iterator[None]:
-    """For loading and warm-up, on any thread. It does nothing in a process that has not started torch_npu."""
+    """Raise if an operator falls to the CPU within the block, on any thread. Without torch_npu it does nothing."""
     if not torch_started() or os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") == "0":
         yield
         return

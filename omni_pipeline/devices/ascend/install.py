@@ -30,7 +30,8 @@ def install_llama(tree: Path | None, soc: str | None) -> None:
             raise OmniError(f"{tree}: not an unpacked llama-cpp-python, so --install cannot build it")
         patch_tree(tree)
         # As scripts/llama-only.cmake: llama.cpp's "common" library is never loaded, and doubles the build.
-        (lean := Path(scratch, "lean.cmake")).write_text("set(LLAMA_BUILD_COMMON OFF)\n")
+        lean = Path(scratch, "lean.cmake")
+        lean.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
         flags += ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", os.environ.get("CMAKE_ARGS", "")]
         _log.info("compiling the patched llama.cpp with CANN; this takes about 5 CPU-minutes")
         pip("build llama-cpp-python", "install", tree.resolve(), CMAKE_ARGS=" ".join(flags))
@@ -54,7 +55,7 @@ def pip(purpose: str, *words: object, **variables: str) -> None:
 
 
 def _soc_of_card() -> str:
-    """CMake's own guess reads one fixed line of npu-smi's table."""
+    """The first chip's name, as CMake takes it. CMake's own guess reads one fixed line of npu-smi's table."""
     smi = Smi()
     if chips := smi.chips():
         return "Ascend" + chips[0].name.removeprefix("Ascend")

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import re
 import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from omni_pipeline.errors import OmniError
+from omni_pipeline.files import replacing
 
-State = Literal["present", "missing", "not needed"]
+PatchState = Literal["present", "missing", "not needed"]
 
 _PACKAGE = Path(__file__).parents[2]
 _VENDORED = "vendor/llama.cpp/"
@@ -23,7 +25,7 @@ _BACKEND = "ggml/src/ggml-cann/ggml-cann.cpp"
 
 
 class _MisfitError(Exception):
-    pass
+    """A hunk has no place in the file."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class _Hunk:
             problem = "occur more than once" if places else "have changed"
             raise _MisfitError(f"the lines that it expects in {self.function or 'the file'} {problem}")
         at = places[0]
-        ours, theirs = next((row[1:], lines[at + n]) for n, row in enumerate(self._side(" -")) if row[1:].strip())
-        indent, ending = " " * (_depth(theirs) - _depth(ours)), "\r" * theirs.endswith("\r")
+        ours, theirs = next((row, lines[at + n]) for n, row in enumerate(self._side(" -")) if row.strip())
+        indent = " " * (_depth(theirs) - _depth(ours))
+        ending = "\r" if theirs.endswith("\r") else ""
         for row in self.rows:
             if row[0] == "-":
                 del lines[at]
@@ -60,10 +63,10 @@ class _Hunk:
         raise _MisfitError(f"there is no function {self.function}")
 
     def _side(self, marks: str) -> list[str]:
-        return [row for row in self.rows if row[0] in marks]
+        return [row[1:] for row in self.rows if row[0] in marks]
 
     def _find(self, lines: list[str], marks: str) -> list[int]:
-        wanted = [row[1:].strip() for row in self._side(marks)]
+        wanted = [row.strip() for row in self._side(marks)]
         return [at for at in self.scope(lines) if [line.strip() for line in lines[at : at + len(wanted)]] == wanted]
 
 
@@ -76,7 +79,7 @@ class Patch:
         parts = (part.splitlines() for part in re.split(r"^@@ .*? @@", diff, flags=re.M)[1:])
         self._hunks = [_Hunk(title.strip(), [row or " " for row in rows]) for title, *rows in parts]
 
-    def apply(self, lines: list[str]) -> State:
+    def apply(self, lines: list[str]) -> PatchState:
         function = "\n".join(lines[at].partition("//")[0] for at in self._hunks[-1].scope(lines))
         if any(re.search(pattern, function, re.S) for pattern in self._present_if):
             return "present"
@@ -85,13 +88,13 @@ class Patch:
 
 
 def patch_folder() -> Path:
-    """A wheel has it inside the package, and a checkout beside it."""
+    """Where the patches are: inside the package in a wheel, and beside it in a checkout."""
     inside = _PACKAGE / "patches/ggml-cann"
     return inside if inside.is_dir() else _PACKAGE.parent / "patches/ggml-cann"
 
 
-def patch_tree(tree: Path, *, write: bool = True) -> dict[str, State]:
-    """Each patch's state before the call."""
+def patch_tree(tree: Path, *, write: bool = True) -> dict[str, PatchState]:
+    """Apply the patches that `tree` lacks, and return each one's state before the call."""
     vendored = (tree / _VENDORED / _BACKEND).is_file()
     if not vendored and not (tree / _BACKEND).is_file():
         raise OmniError(f"{tree}: neither an unpacked llama-cpp-python nor a llama.cpp-omni tree (no {_BACKEND})")
@@ -99,8 +102,9 @@ def patch_tree(tree: Path, *, write: bool = True) -> dict[str, State]:
     if not patches:
         raise OmniError(f"this installation has lost its patches ({patch_folder()}): install omni_pipeline again")
     files: dict[Path, list[str]] = {}
-    states: dict[str, State] = {}
-    changed, misfits = set(), []
+    states: dict[str, PatchState] = {}
+    changed = set()
+    misfits = []
     for patch in patches:
         if not vendored and not patch.file.startswith(_VENDORED):
             states[patch.name] = "not needed"
@@ -122,17 +126,12 @@ def patch_tree(tree: Path, *, write: bool = True) -> dict[str, State]:
 
 
 def _replace(contents: dict[Path, bytes]) -> None:
-    """Every new file is whole before any takes its place."""
-    drafts = {path: path.with_name(f".{path.name}.patched") for path in contents}
-    try:
-        for path, draft in drafts.items():
-            draft.write_bytes(contents[path])
-            shutil.copymode(path, draft)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    finally:
-        for draft in filter(Path.exists, drafts.values()):
-            draft.unlink()
+    """Write files. Every new one is whole before any takes its place."""
+    with ExitStack() as stack:
+        for path, content in contents.items():
+            partial = stack.enter_context(replacing(path))
+            partial.write_bytes(content)
+            shutil.copymode(path, partial)
 
 
 def _depth(line: str) -> int:

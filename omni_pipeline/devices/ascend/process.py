@@ -22,7 +22,7 @@ _ON = ("on", "1", "yes", "y", "enable", "true")  # as ggml-cann reads them
 
 
 class MissingDeviceError(OmniError):
-    """Its message says what is missing."""
+    """A device cannot be used, for want of what the message names."""
 
 
 @dataclass
@@ -41,8 +41,9 @@ def claim(index: int, *, with_torch: bool) -> None:
     if _claim and _claim.index != index:
         raise OmniError(f"device npu:{index}: this process already uses npu:{_claim.index}, and can use one NPU only")
     if with_torch and not find_spec("torch_npu"):
-        raise MissingDeviceError(", ".join([*_host_lacks(), "torch-npu is not installed"]))
-    wanted, before = _claim or _Claim(index, logical_number(index)), os.environ.get(VISIBLE)
+        raise _missing("torch-npu is not installed")
+    wanted = _claim or _Claim(index, logical_number(index))
+    before = os.environ.get(VISIBLE)
     if faults := variable_faults():
         raise OmniError(faults[0])
     os.environ.update(dict.fromkeys(MUST_BE_OFF, "off") | {VISIBLE: str(wanted.logical)})
@@ -52,13 +53,14 @@ def claim(index: int, *, with_torch: bool) -> None:
             wanted.torch_started = True
     except OmniError:
         os.environ.pop(VISIBLE)
-        os.environ.update({} if before is None else {VISIBLE: before})
+        if before is not None:
+            os.environ[VISIBLE] = before
         raise
     _claim = wanted
 
 
 def logical_number(index: int) -> int:
-    """npu:N counts within ASCEND_RT_VISIBLE_DEVICES, as the user set it."""
+    """The logical number of npu:N. N counts within ASCEND_RT_VISIBLE_DEVICES, as the user set it."""
     if _claim and _claim.index == index:
         return _claim.logical
     listed = os.environ.get(VISIBLE)
@@ -81,13 +83,18 @@ def variable_faults() -> list[str]:
     return [f"{name} is on, and {MUST_BE_OFF[name]}: unset it" for name in on]
 
 
-def _host_lacks() -> list[str]:
-    driver = [] if shutil.which("npu-smi") else ["there is no Ascend driver (npu-smi is not on PATH)"]
-    return driver + ([] if os.environ.get("ASCEND_TOOLKIT_HOME") else ["CANN's set_env.sh has not been sourced"])
+def _missing(symptom: str) -> MissingDeviceError:
+    """The error for `symptom`, led by what the host lacks."""
+    causes = []
+    if not shutil.which("npu-smi"):
+        causes.append("there is no Ascend driver (npu-smi is not on PATH)")
+    if not os.environ.get("ASCEND_TOOLKIT_HOME"):
+        causes.append("CANN's set_env.sh has not been sourced")
+    return MissingDeviceError(", ".join([*causes, symptom]))
 
 
 def _start_torch(logical: int) -> None:
-    """Only the first caller of aclInit configures the runtime, and torch_npu needs to be the one."""
+    """Start torch_npu. It must be the first caller of aclInit, since only that one configures the runtime."""
     # Newer releases then raise at an operator that the NPU lacks. `fallback.py` covers the older ones.
     os.environ.setdefault("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
     import torch
@@ -105,9 +112,8 @@ def _start_torch(logical: int) -> None:
             npu.conv.allow_hf32 = False  # the vocoder's phase is a running sum, and needs all of float32
     except Exception as error:  # a wrong CANN or torch shows as any of several kinds
         reason = one_line(str(error).strip().partition("\n")[0])
-        raise MissingDeviceError(", ".join([*_host_lacks(), f"torch_npu cannot start ({reason})"])) from error
+        raise _missing(f"torch_npu cannot start ({reason})") from error
     if count > 1:
         raise OmniError(f"torch_npu was started with {count} NPUs visible: set {VISIBLE} to one before starting it")
     if not count:
-        numbering = "logical numbers count from 0, whatever the cards' numbers"
-        raise MissingDeviceError(", ".join([*_host_lacks(), f"torch_npu sees no NPU {logical} ({numbering})"]))
+        raise _missing(f"torch_npu sees no NPU {logical} (logical numbers count from 0, whatever the cards' numbers)")

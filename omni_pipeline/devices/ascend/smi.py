@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ T = TypeVar("T")
 Usage = dict[str, int]
 
 _BUS_ID = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-9a-f]")
+_LISTED_USAGE = ("aicore_percent", "hbm_used_mb", "hbm_total_mb")  # the part of a Usage that a Chip has too
 _RATES = {
     "aicore usage rate(%)": "aicore_percent",
     "aivector usage rate(%)": "aivector_percent",
@@ -23,7 +24,7 @@ _RATES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chip:
     logical: int  # from 0 over the chips that this container was given: ASCEND_RT_VISIBLE_DEVICES takes these
     card: int  # npu-smi's `-i`; a container keeps the host's numbers
@@ -50,24 +51,14 @@ def parse_info(text: str) -> list[Chip]:
         numbers = re.fullmatch(r"([0-9]+)(\s+[0-9]{1,2})?", lower[0])
         if not (title and numbers):
             continue
-        card, chip = int(title[1]), int(numbers[1])
-        aicore, memory = re.match(r"[0-9]+(?=\s+[^/\s])", lower[2]), re.search(r"([0-9]+)\s*/\s*([0-9]+)$", lower[2])
-        used, total = map(int, memory.groups()) if memory and "HBM-Usage" in table else (None, None)
-        own = [row for row in processes if row[0].split() == [str(card), str(chip)]]
-        chips.append(
-            Chip(
-                logical=len(chips),
-                card=card,
-                chip=chip,
-                name=title[2],
-                health=upper[1],
-                bus_id=_bus_id(lower[1]),
-                aicore_percent=int(aicore[0]) if aicore else None,
-                hbm_used_mb=used,
-                hbm_total_mb=total,
-                processes=tuple(f"{row[2]} (pid {row[1]}, {row[3]} MB)" for row in own),
-            )
-        )
+        chip = Chip(len(chips), int(title[1]), int(numbers[1]), title[2], health=upper[1], bus_id=_bus_id(lower[1]))
+        if aicore := re.match(r"[0-9]+(?=\s+[^/\s])", lower[2]):
+            chip.aicore_percent = int(aicore[0])
+        if "HBM-Usage" in table and (memory := re.search(r"([0-9]+)\s*/\s*([0-9]+)$", lower[2])):
+            chip.hbm_used_mb, chip.hbm_total_mb = map(int, memory.groups())
+        own = [row for row in processes if row[0].split() == [str(chip.card), str(chip.chip)]]
+        chip.processes = tuple(f"{row[2]} (pid {row[1]}, {row[3]} MB)" for row in own)
+        chips.append(chip)
     return chips
 
 
@@ -81,7 +72,9 @@ def parse_map(text: str) -> list[Chip]:
 
 def parse_topo(text: str) -> dict[int, frozenset[int]]:
     """`info -t topo`: each card's CPUs. A 910C lists none."""
-    rows = re.findall(r"^\s*NPU([0-9]+)[ \t].*?[ \t]([0-9][0-9,-]*)\s*$", text, re.M) if "CPU Affinity" in text else []
+    if "CPU Affinity" not in text:
+        return {}
+    rows = re.findall(r"^\s*NPU([0-9]+)[ \t].*?[ \t]([0-9][0-9,-]*)\s*$", text, re.M)
     return {int(card): parse_cpus(cpus) for card, cpus in rows}
 
 
@@ -91,7 +84,8 @@ def parse_usages(text: str) -> dict[int, Usage]:
     for block, chip in re.findall(r"(.*?)Chip ID\s*:\s*([0-9]+)", text, re.S):
         values = {label.lower(): int(value) for label, value in labelled(block).items() if value.isdecimal()}
         usage = {name: values[label] for label, name in _RATES.items() if label in values}
-        total, share = values.get("hbm capacity(mb)"), values.get("hbm usage rate(%)")
+        total = values.get("hbm capacity(mb)")
+        share = values.get("hbm usage rate(%)")
         if total and share is not None:
             usage |= {"hbm_used_mb": total * share // 100, "hbm_total_mb": total}
         usages[int(chip)] = usage
@@ -105,14 +99,17 @@ class Smi:
         self.failures: list[str] = []
 
     def chips(self) -> list[Chip]:
-        """In logical order. Either of `info` and `info -m` is enough."""
-        listed, mapped = self._ask(parse_info), self._ask(parse_map, "-m")
-        numbers = {(each.card, each.chip): each.logical for each in mapped or ()}
+        """Every chip, in logical order. Either of `info` and `info -m` is enough."""
+        listed = self._ask(parse_info)
+        mapped = self._ask(parse_map, "-m") or []
+        numbers = {(each.card, each.chip): each.logical for each in mapped}
         if not listed:
-            listed = [self._fill_in(each) for each in mapped or ()]
+            for chip in mapped:
+                self._fill_in(chip)
         elif all((each.card, each.chip) in numbers for each in listed):
-            listed = [replace(each, logical=numbers[each.card, each.chip]) for each in listed]
-        return sorted(listed, key=lambda each: each.logical)
+            for chip in listed:
+                chip.logical = numbers[chip.card, chip.chip]
+        return sorted(listed or mapped, key=lambda each: each.logical)
 
     def affinity(self) -> dict[int, frozenset[int]]:
         return self._ask(parse_topo, "-t", "topo", may_be_empty=True) or {}
@@ -125,27 +122,25 @@ class Smi:
 
     def listed_usage(self, chip: Chip) -> Usage:
         """What `info` says of the same, for a driver that refuses `usages`."""
-        same = [each for each in self._ask(parse_info) or () if (each.card, each.chip) == (chip.card, chip.chip)]
-        values = {
-            name: getattr(each, name) for each in same for name in ("aicore_percent", "hbm_used_mb", "hbm_total_mb")
-        }
-        return {name: value for name, value in values.items() if value is not None}
+        for each in self._ask(parse_info) or ():
+            if (each.card, each.chip) == (chip.card, chip.chip):
+                return {name: getattr(each, name) for name in _LISTED_USAGE if getattr(each, name) is not None}
+        return {}
 
-    def _fill_in(self, chip: Chip) -> Chip:
+    def _fill_in(self, chip: Chip) -> None:
+        """Add from other subcommands what `info` would have said."""
         usage = self.usage(chip)
-        return replace(
-            chip,
-            bus_id=None if chip.chip else _bus_id(self.board(chip).get("PCIe Bus Info", "")),  # the first chip's only
-            aicore_percent=usage.get("aicore_percent"),
-            hbm_used_mb=usage.get("hbm_used_mb"),
-            hbm_total_mb=usage.get("hbm_total_mb"),
-        )
+        for name in _LISTED_USAGE:
+            setattr(chip, name, usage.get(name))
+        if chip.chip == 0:  # the board names its first chip's bus only
+            chip.bus_id = _bus_id(self.board(chip).get("PCIe Bus Info", ""))
 
     def _ask(self, parse: Callable[[str], T], *words: object, may_be_empty: bool = False) -> T | None:
         command = ("npu-smi", "info", *words)
         failure = f"`{' '.join(map(str, command))}` printed nothing that could be read"
         try:
-            if (answer := parse(ask(*command))) or may_be_empty:
+            answer = parse(ask(*command))
+            if answer or may_be_empty:
                 return answer
         except ToolError as error:
             failure = str(error)

@@ -31,7 +31,7 @@ def toolkit_home() -> Path:
 
 
 def toolkit_version(home: Path) -> str | None:
-    """Releases differ in which file states it."""
+    """CANN's version. Releases differ in which file states it."""
     for pattern in ("ascend_toolkit_install.info", "*/ascend_toolkit_install.info", "version.cfg", "version.info"):
         for path in sorted(home.glob(pattern)):
             # version.cfg has `toolkit_running_version=[internal number:release]`.
@@ -41,7 +41,7 @@ def toolkit_version(home: Path) -> str | None:
 
 
 def torch_npu_releases(cann: str) -> list[str]:
-    """Empty for a CANN that the table lacks. A beta counts as its release."""
+    """The releases that suit `cann`, newest first; none if the table lacks it. A beta counts as its release."""
     rows = (row for pattern, row in _TORCH_NPU.items() if re.match(rf"{pattern}(?![0-9])", cann, re.I))
     return [release for row in rows for release in row.split()]
 

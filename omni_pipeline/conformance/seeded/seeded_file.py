@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from omni_pipeline.files import replacing
+
 Array = NDArray[np.floating[Any]]
-Edit = Callable[[Array], None]
-Float = type[np.float16] | type[np.float32]
+FloatType = type[np.float16] | type[np.float32]
 
 F16 = np.float16
 F32 = np.float32
@@ -31,15 +32,15 @@ _UNIT = ((_CODES >> 8) + (_CODES & 255) - 255) / math.sqrt((256 * 256 - 1) / 6)
 
 
 @dataclass
-class Tensor:
-    """The recipe for one tensor. `shape` is in numpy order, the reverse of ggml's."""
+class SeededTensor:
+    """How one tensor is drawn. `shape` is in numpy order, the reverse of ggml's."""
 
     name: str
     shape: tuple[int, ...]
-    dtype: Float
+    dtype: FloatType
     std: float
     mean: float = 0.0
-    edits: list[Edit] = field(default_factory=list)
+    edits: list[tuple[Any, float | Array]] = field(default_factory=list)  # an index, and the value to put there
 
     @property
     def nbytes(self) -> int:
@@ -54,30 +55,30 @@ class Tensor:
         flat = np.empty(math.prod(self.shape), self.dtype)
         for start in range(0, flat.size, _BLOCK):
             part = flat[start : start + _BLOCK]
-            codes = bits.random_raw(-(-part.size // 4)).astype("<u8", copy=False).view("<u2")
+            codes = bits.random_raw(math.ceil(part.size / 4)).astype("<u8", copy=False).view("<u2")
             np.take(table, codes[: part.size], out=part, mode="wrap")
         values = flat.reshape(self.shape)
-        for edit in self.edits:
-            edit(values)
+        for index, value in self.edits:
+            values[index] = value
         return values
 
 
-class ModelFile:
+class SeededFile:
     """One GGUF file in the making. Metadata goes straight to `meta`."""
 
     def __init__(self, architecture: str, stream: str) -> None:
         self.meta = gguf.GGUFWriter(None, architecture)
         self.stream = stream
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, SeededTensor] = {}
 
-    def add(self, name: str, shape: tuple[int, ...], dtype: Float, std: float, mean: float = 0.0) -> None:
-        self.tensors[name] = Tensor(name, shape, dtype, std, mean)
+    def add(self, name: str, shape: tuple[int, ...], dtype: FloatType, std: float, mean: float = 0.0) -> None:
+        self.tensors[name] = SeededTensor(name, shape, dtype, std, mean)
 
-    def matrix(self, name: str, rows: int, cols: int, gain: float = 1.0, dtype: Float = F16) -> None:
+    def matrix(self, name: str, rows: int, cols: int, gain: float = 1.0, dtype: FloatType = F16) -> None:
         """Add `name.weight`, which maps inputs of RMS 1 to outputs of RMS `gain`."""
         self.add(f"{name}.weight", (rows, cols), dtype, gain / math.sqrt(cols))
 
-    def linear(self, name: str, rows: int, cols: int, gain: float = 1.0, dtype: Float = F16) -> None:
+    def linear(self, name: str, rows: int, cols: int, gain: float = 1.0, dtype: FloatType = F16) -> None:
         self.add(f"{name}.bias", (rows,), F32, 0.3 * gain)
         self.matrix(name, rows, cols, gain, dtype)
 
@@ -88,16 +89,9 @@ class ModelFile:
         self.add(f"{name}.bias", (width,), F32, 0.2)
         self.rms_norm(name, width)
 
-    def edit(self, name: str, edit: Edit) -> None:
-        self.tensors[name].edits.append(edit)
-
     def put(self, name: str, index: Any, value: float | Array) -> None:
         """Overwrite `tensor[index]` once it is drawn."""
-
-        def assign(values: Array) -> None:
-            values[index] = value
-
-        self.edit(name, assign)
+        self.tensors[name].edits.append((index, value))
 
     def clear_outputs(self, name: str, rows: slice) -> None:
         """Make the layer `name` write exact zeros to the channels `rows`."""
@@ -106,21 +100,16 @@ class ModelFile:
                 self.put(part, rows, 0.0)
 
     def write(self, path: Path, seed: int) -> None:
-        """The file appears under its name only once it is whole."""
-        partial = path.with_name(f"{path.name}.partial")
+        """Draw and write the tensors. The file appears under its name only once it is whole."""
         path.parent.mkdir(parents=True, exist_ok=True)
         for tensor in self.tensors.values():
             self.meta.add_tensor_info(tensor.name, tensor.shape, np.dtype(tensor.dtype), tensor.nbytes)
-        try:
+        with replacing(path) as partial, closing(self.meta):
             self.meta.write_header_to_file(partial)
             self.meta.write_kv_data_to_file()
             self.meta.write_ti_data_to_file()
             for tensor in self.tensors.values():
                 self.meta.write_tensor_data(tensor.build(seed, self.stream))
-            self.meta.close()
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
