@@ -56,13 +56,14 @@ def test_a_failed_write_leaves_nothing_to_be_mistaken_for_the_file(derive, error
 WRITER = """
 import logging, sys
 from pathlib import Path
-from omni_pipeline.weights.cache import derived
+from omni_pipeline.weights import cache
+cache._QUIET_WAIT_S = 0.05
 logging.basicConfig(stream=sys.stdout, level="INFO", format="%(message)s")
 def write(path):
     with path.open("xb", 0) as file:
         file.write(b"O")
         file.write(input("writing\\n").encode())
-print(derived(Path(sys.argv[1]), "copy", 1, write).read_text())
+print(cache.derived(Path(sys.argv[1]), "copy", 1, write).read_text())
 """
 
 

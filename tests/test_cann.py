@@ -15,6 +15,7 @@ from helpers import quiet, write_wav
 from omni_pipeline.devices.ascend.patches import patch_folder
 
 pytest_plugins = ["fake_tools"]
+pytestmark = pytest.mark.slow  # it compiles ggml-cann twice
 
 # Each patch's cases, and what the stock backend says as it fails.
 CASES = [

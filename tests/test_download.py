@@ -69,6 +69,7 @@ def test_the_release_arrives_in_its_layout_and_only_once(hub, tmp_path):
     assert len(hub.starts) == 11
 
 
+@pytest.mark.slow
 def test_a_killed_download_resumes(hub, tmp_path):
     data, killed = os.urandom(25 << 20), threading.Event()
     hub.files = {"/a/b/big": data}
@@ -102,6 +103,7 @@ def test_a_bad_download_is_named_and_not_kept(hub, tmp_path, name, cause):
     assert (done.returncode, cause in line, list(tmp_path.glob(f"{name}*"))) == (1, True, [])
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_download_resumes_from_a_hub_that_ignores_ranges(hub, tmp_path):
     class Whole(Hub):
         def do_GET(self):
@@ -117,6 +119,7 @@ def test_a_full_disk_is_named_and_the_download_resumes_from_a_hub_that_ignores_r
     assert (tmp_path / "big").read_bytes() == hub.files["/a/b/big"]
 
 
+@pytest.mark.slow
 def test_a_small_repository_of_the_real_hub(cli, tmp_path):
     try:
         look_up("openai/whisper-tiny", "config.json")

@@ -75,9 +75,9 @@ def test_limits(tmp_path, monkeypatch):
     with pytest.raises(OmniError, match=r"a\.wav: longer than the limit of 2 s"):
         Recording(tmp_path / "a.wav")
     for size, cause in (((9000, 8000), "64 megapixels"), ((30000, 30000), "64 megapixels"), ((500, 2), "too thin")):
-        Image.new("1", size).save(tmp_path / "a.png")
+        (tmp_path / "a.pbm").write_bytes(b"P4 %d %d\n" % size)  # a header is enough, since nothing may be decoded
         with pytest.raises(OmniError, match=cause):
-            read_picture(tmp_path / "a.png")
+            read_picture(tmp_path / "a.pbm")
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     with pytest.raises(OmniError, match="--image"):
         Recording(tmp_path / "a.png")

@@ -1,4 +1,4 @@
-"""`patch`, on the real source package."""
+"""`patch`, on the real source package. The tests that download it are slow."""
 
 import shutil
 import subprocess
@@ -44,6 +44,7 @@ def test_each_patch_is_headed_by_symptom_cause_and_evidence():
         assert all(f"\n{field}: " in path.read_text() for field in ("Symptom", "Cause", "Evidence"))
 
 
+@pytest.mark.slow
 def test_check_then_apply_then_repeat(cli, tree, tmp_path):
     before, by_git = contents(tree), shutil.copytree(tree, tmp_path / "by-git")
     code, out, _ = cli("patch", "--check", tree)
@@ -55,6 +56,7 @@ def test_check_then_apply_then_repeat(cli, tree, tmp_path):
     assert contents(tree) == contents(by_git) != before
 
 
+@pytest.mark.slow
 def test_nothing_changes_when_one_patch_does_not_fit(refused, tree):
     change(tree / BACKEND / "aclnn_ops.cpp", "// Step 2.5", "// Then")
     before = contents(tree)
@@ -63,6 +65,7 @@ def test_nothing_changes_when_one_patch_does_not_fit(refused, tree):
     assert contents(tree) == before
 
 
+@pytest.mark.slow
 def test_a_forks_layout_own_fixes_and_line_ends_are_respected(cli, tree):
     fork = tree / "vendor/llama.cpp"
     path, call = tree / BACKEND / "ggml-cann.cpp", "    ACL_CHECK(aclrtRecordEvent((aclrtEvent)"
@@ -86,6 +89,7 @@ def test_misuse_is_refused(refused, tmp_path, monkeypatch):
     assert "set_env.sh" in refused("patch", "--install")
 
 
+@pytest.mark.slow
 def test_install_builds_the_patched_tree_for_the_chip_at_hand(cli, tree, fake_smi, tmp_path, monkeypatch):
     fake_smi(info="info-910b4-container-24.1.rc3.txt")
     for path in (tmp_path / "lib64/libascendcl.so", tree / "llama_cpp/__init__.py"):
@@ -103,6 +107,7 @@ def test_install_builds_the_patched_tree_for_the_chip_at_hand(cli, tree, fake_sm
     assert f'"{install.LLAMA_CPP_PYTHON}"' in (ROOT / "pyproject.toml").read_text()
 
 
+@pytest.mark.slow
 def test_a_wheel_patches_with_the_standard_library_alone(tree, tmp_path):
     install.pip("build the wheel", "wheel", "--no-deps", "-w", tmp_path, ROOT)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
