@@ -195,11 +195,23 @@ def test_doctor_on_this_machine(cli, linked_tiny):
     assert (code, bool(re.search(r"error +model +.*hifigan2.gguf.*\n +mend: ", out))) == (1, True)
 
 
+@pytest.mark.slow
 def test_verify_runs_every_module_and_measures_a_real_difference(cli, tiny):
-    code, out, _ = cli("verify", "-m", tiny, "--device", "cpu", "--set", "precision=float16")
-    errors = {name: float(error) for name, error in re.findall(r"^(\w+) +cpu +([0-9.]+) .* ok$", out, re.M)}
-    assert (code, list(errors)) == (0, ["apm", "vpm", "llm", "tts", "flow", "vocoder"])
+    errors = errors_in_float16(cli, tiny)
+    assert list(errors) == ["apm", "vpm", "llm", "tts", "flow", "vocoder"]
     assert min(errors["apm"], errors["vpm"], errors["flow"]) > 0
+
+
+def test_verify_runs_only_the_modules_asked_for(cli, tiny):
+    errors = errors_in_float16(cli, tiny, "--only", "apm", "tts")
+    assert list(errors) == ["apm", "tts"]
+    assert errors["apm"] > 0
+
+
+def errors_in_float16(cli, tiny, *words):
+    code, out, _ = cli("verify", "-m", tiny, "--device", "cpu", "--set", "precision=float16", *words)
+    assert code == 0
+    return {name: float(error) for name, error in re.findall(r"^(\w+) +cpu +([0-9.]+) .* ok$", out, re.M)}
 
 
 def test_verify_does_not_pass_for_want_of_a_device(refused, tiny):
