@@ -114,7 +114,7 @@ def test_a_queue_is_a_list_with_a_place_for_the_item_in_work(actions):
             waiting.append(number)
         elif action == "take" and waiting and not taken:
             taken = [waiting.pop(0)]
-            assert queue.get() == taken
+            assert queue.take() == taken
         elif action == "done":
             queue.done()
             taken = []
