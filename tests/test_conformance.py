@@ -4,16 +4,19 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import soundfile
 from helpers import REPLY, loud, quiet, write_wav
 
 
+@pytest.mark.slow
 def test_every_conformance_case(shared, small):
     done = subprocess.run([sys.executable, shared / "conformance/check.py", small], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("ok  ") >= 11
 
 
+@pytest.mark.slow
 def test_the_script_and_its_speech_at_both_depths(cli, small, tmp_path):
     recording = write_wav(tmp_path / "in.wav", loud(5), quiet(7), loud(1))
     speech = []

@@ -72,6 +72,7 @@ def speak(engine, voice=None):
     return speech_of(events).tobytes(), conversation.notices
 
 
+@pytest.mark.slow
 def test_the_features_are_those_of_another_library():
     from transformers import audio_utils as theirs
 
@@ -116,6 +117,7 @@ def test_a_voice_is_heard_in_its_own_conversation_and_as_the_engines(engine, tin
             assert (speak(other)[0] == chosen) == same
 
 
+@pytest.mark.slow
 def test_a_clip_gives_the_commands_voice_and_is_made_once(engine, tiny, folder, tmp_path, cli, monkeypatch):
     soundfile.write(tmp_path / "clip.wav", loud(2), 16000, "FLOAT")
     assert cli("voice", tmp_path / "clip.wav", "-m", tiny, "--voice-models", folder, "-o", tmp_path / "v")[0] == 0
@@ -131,12 +133,14 @@ def test_a_clip_gives_the_commands_voice_and_is_made_once(engine, tiny, folder, 
         assert only(Speech, list(chat.events()))
 
 
+@pytest.mark.slow
 def test_only_the_last_few_clips_stay_in_the_cache(engine):
     for step in range(6):
         engine.start(options=Options(voice=loud(1 + step / 10))).close()
     assert len(list(cache_folder().glob("*/*-voice-*.gguf"))) == 4
 
 
+@pytest.mark.slow
 def test_a_clip_that_is_not_used_is_noted(engine, tiny):
     own = speak(engine)[0]
     for clip, notice in ((loud(0.5), "takes 1 to 15 s"), (quiet(2), "silent")):
