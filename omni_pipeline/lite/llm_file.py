@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 from safetensors import safe_open
@@ -28,7 +29,7 @@ def write_llm(
     models: Models, path: Path, kind: gguf.GGMLQuantizationType = _QUANTISATION, template: str | None = None
 ) -> None:
     _log.info("converting the language model; this happens once")
-    config, tokenizer = read_json(models["llm_config"]), read_json(models["llm_tokens"])
+    config = read_json(models["llm_config"])
     writer = gguf.GGUFWriter(path, "llama")
     heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
     writer.add_block_count(config["num_hidden_layers"])
@@ -39,16 +40,7 @@ def write_llm(
     writer.add_head_count_kv(heads["attn_k"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-
-    vocabulary, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
-    tokens, kinds = sorted(vocabulary, key=vocabulary.get), gguf.TokenType
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types([int(kinds.CONTROL if token in special else kinds.NORMAL) for token in tokens])
-    writer.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
+    _add_tokenizer(writer, read_json(models["llm_tokens"]))
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     if template:
@@ -57,7 +49,8 @@ def write_llm(
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     with reading(models["llm"]), safe_open(models["llm"], "pt") as file:
         for key in file.keys():  # noqa: SIM118 - it is not a mapping
-            name, values = str(names.get_name(key, (".weight",))), file.get_tensor(key).float().numpy()
+            name = str(names.get_name(key, (".weight",)))
+            values = file.get_tensor(key).float().numpy()
             if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE turns neighbours, not halves
                 values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
             if values.ndim == 1:
@@ -65,3 +58,16 @@ def write_llm(
             else:
                 writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
     write_gguf(writer)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> None:
+    vocabulary = tokenizer["model"]["vocab"]
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    special = {token["content"] for token in tokenizer["added_tokens"]}
+    kinds = [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([int(kind) for kind in kinds])
+    writer.add_token_merges(merges)

@@ -14,7 +14,9 @@ import huggingface_hub
 from omni_pipeline.errors import OmniError
 from omni_pipeline.weights.hub import look_up, reaching
 
-_WHISPER, _LLM, _VOICES = "openai/whisper-base", "HuggingFaceTB/SmolLM2-360M-Instruct", "rhasspy/piper-voices"
+_WHISPER = "openai/whisper-base"
+_LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_VOICES = "rhasspy/piper-voices"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 FILES = {
     "whisper": (_WHISPER, "model.safetensors"),
@@ -34,16 +36,18 @@ _log = logging.getLogger(__name__)
 
 
 def find_models() -> Models:
-    """The network is asked only for what the cache lacks."""
+    """The path of each file. The network is asked only for what the cache lacks."""
     cached = {role: huggingface_hub.try_to_load_from_cache(*where) for role, where in FILES.items()}
     models = {role: Path(path) for role, path in cached.items() if isinstance(path, str)}
     missing = {role: where for role, where in FILES.items() if role not in models}
+    repos = ", ".join(dict.fromkeys(repo for repo, _ in missing.values()))
     advice = (
-        f"lite lacks {', '.join(dict.fromkeys(repo for repo, _ in missing.values()))}: set HF_ENDPOINT to a mirror, "
+        f"lite lacks {repos}: set HF_ENDPOINT to a mirror, "
         f"or run `omni-pipeline download --lite` on a connected machine and copy its cache to "
         f"{huggingface_hub.constants.HF_HUB_CACHE}"
     )
-    for role, remote in {role: look_up(*where, advice) for role, where in missing.items()}.items():
+    remotes = {role: look_up(*where, advice) for role, where in missing.items()}
+    for role, remote in remotes.items():
         _log.info("downloading %s of %s (%.1f MB)", remote.name, remote.repo, remote.size / 1e6)
         with reaching(remote.repo, remote.name, advice):
             models[role] = Path(huggingface_hub.hf_hub_download(remote.repo, remote.name))
@@ -52,7 +56,7 @@ def find_models() -> Models:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Each library has its own errors for a damaged file, and none of them names it."""
+    """Name the file if it turns out to be damaged. Each library has its own errors for that, and none names it."""
     try:
         yield
     except (OmniError, OSError, MemoryError):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 
+TITLES = "Mr|Mrs|Ms|Dr|St|Prof|Mt"  # a full stop after one ends nothing
 # Each phrase must be made while the one before it plays, so the longest allowed grows step by step.
 _MOST_WORDS = (10, 14, 22, 36)
 _LEAST_WORDS = 3
 _SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)]*$")
 _CLAUSE_END = re.compile(r"[,;:][\"'\u201d\u2019)]*$")
-_NO_END = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|St|Prof|Mt|vs|e\.g|i\.e|[A-Z])|^\s*\d+)\.$", re.MULTILINE)
+_NO_END = re.compile(rf"(?:\b(?:{TITLES}|vs|e\.g|i\.e|[A-Z])|^\s*\d+)\.$", re.MULTILINE)
 
 
 class Phrases:
@@ -22,12 +23,14 @@ class Phrases:
         if not (text[:1].isspace() and self._complete()):
             self.rest += text
             return None
-        phrase, self.rest = self.rest, text
+        phrase = self.rest
+        self.rest = text
         self.count += 1
         return phrase
 
     def _complete(self) -> bool:
-        words, most = len(self.rest.split()), _MOST_WORDS[min(self.count, len(_MOST_WORDS) - 1)]
+        words = len(self.rest.split())
+        most = _MOST_WORDS[min(self.count, len(_MOST_WORDS) - 1)]
         if words >= most:
             return True
         if _SENTENCE_END.search(self.rest) and not _NO_END.search(self.rest):

@@ -17,16 +17,20 @@ from omni_pipeline.lite.models import Models, read_json, reading
 FRAME_SAMPLES = 256
 _CUT = "/dec/conv_pre/Conv"  # the vocoder's first node
 _CONTEXT = 12  # frames on each side, which cover the vocoder's receptive field
-_FIRST_CHUNK, _CHUNK = 40, 160  # frames: 0.5 s, so that speech starts soon; then 1.9 s
+_FIRST_CHUNK = 40  # frames: 0.5 s, so that speech starts soon
+_CHUNK = 160  # 1.9 s
 _NOISE = 1 << 20  # values for each draw: enough for a minute of speech
 
 
-def _half(path: Path, vocoder: bool) -> onnx.ModelProto:
+def _half(path: Path, *, vocoder: bool) -> onnx.ModelProto:
+    """The voice's graph up to its latent frames, or from them on."""
     model = onnx.load(path)
     latent = next(node.input[0] for node in model.graph.node if node.name == _CUT)
     model.graph.value_info.append(helper.make_tensor_value_info(latent, onnx.TensorProto.FLOAT, [1, None, None]))
-    inputs, outputs = ([each.name for each in side] for side in (model.graph.input, model.graph.output))
-    return onnx.utils.Extractor(model).extract_model(*(([latent], outputs) if vocoder else (inputs, [latent])))
+    extractor = onnx.utils.Extractor(model)
+    if vocoder:
+        return extractor.extract_model([latent], [each.name for each in model.graph.output])
+    return extractor.extract_model([each.name for each in model.graph.input], [latent])
 
 
 def _take_noise_as_input(graph: onnx.GraphProto) -> list[str]:
@@ -67,9 +71,12 @@ class PiperFlow:
         self._table = rng.standard_normal(2 * _NOISE, np.float32)
 
     def __call__(self, phonemes: str, rng: np.random.Generator) -> Floats:
-        """[channels, frames]"""
-        ids = self._ids
-        sequence = [each for symbol in f"^{phonemes}" if symbol in ids for each in ids[symbol] + ids["_"]] + ids["$"]
+        """IPA phonemes -> [channels, frames]"""
+        sequence: list[int] = []
+        for symbol in f"^{phonemes}":  # ^ marks the start, _ follows each symbol, and $ marks the end
+            if symbol in self._ids:
+                sequence += self._ids[symbol] + self._ids["_"]
+        sequence += self._ids["$"]
         feed = {"input": np.array([sequence]), "input_lengths": np.array([len(sequence)]), "scales": self._scales}
         feed |= {name: self._table[rng.integers(_NOISE) :][:_NOISE] for name in self._noises}
         return np.asarray(self._session.run(None, feed)[0][0])
@@ -91,10 +98,13 @@ class PiperVocoder:
 
     def chunks(self, latent: Floats, hurry: bool) -> Iterator[tuple[Floats, bool]]:
         """The samples of the whole in pieces, each with whether it is the last."""
-        start, frames = 0, latent.shape[1]
+        frames = latent.shape[1]
+        start = 0
+        size = _FIRST_CHUNK if hurry else _CHUNK
         while start < frames:
-            end = min(start + (_FIRST_CHUNK if hurry and not start else _CHUNK), frames)
+            end = min(start + size, frames)
             lead = min(start, _CONTEXT)
             samples = self(latent[:, start - lead : end + _CONTEXT])
             yield samples[lead * FRAME_SAMPLES : (lead + end - start) * FRAME_SAMPLES], end == frames
             start = end
+            size = _CHUNK

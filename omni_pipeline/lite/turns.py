@@ -15,12 +15,15 @@ STEP = 512  # samples: 32 ms. The counts below are in steps.
 _CONFIRM = 7  # of speech, before it counts as talking; a cough or a click stays under it
 _PAUSE = 20  # of silence that ends a turn
 _FALSE_START = 6  # of silence, after which speech that was never confirmed is forgotten
-_LEAD, _TRAIL = 10, 6  # kept before and after the speech
+_LEAD = 10  # kept before the speech
+_TRAIL = 6  # and after it
 _LONGEST = 875  # 28 s, since Whisper takes 30
-_ON, _OFF = 0.5, 0.35
+_ON = 0.5  # the probability at which speech begins
+_OFF = 0.35  # and under which it stops
 
 _CONTEXT = 64  # samples that the detector sees again with each step
-_LEVEL, _MOST_GAIN = 0.3, 100.0
+_LEVEL = 0.3  # the peak that quiet input is raised to
+_MOST_GAIN = 100.0
 _PEAK_DECAY = 0.5 ** (STEP / INPUT_RATE / 10)  # halves in 10 s
 
 
@@ -73,20 +76,28 @@ class Said:
 def spoken_pieces(model: SpeechModel, samples: Floats) -> list[Floats]:
     """The speech of a whole clip, in as few pieces as Whisper can take. It makes words up if given silence."""
     detector = SpeechDetector(model)
-    utterances, steps = Utterances(), np.pad(samples, (0, -len(samples) % STEP)).reshape(-1, STEP)
+    utterances = Utterances()
+    found: list[Began | Said] = []
+    for step in np.pad(samples, (0, -len(samples) % STEP)).reshape(-1, STEP):
+        found += utterances.add(step, detector(step))
+    found += utterances.finish()
     pieces: list[Floats] = []
-    for said in [*(each for step in steps for each in utterances.add(step, detector(step))), *utterances.finish()]:
-        if isinstance(said, Said):
-            joins = pieces and len(pieces[-1]) + len(said.samples) <= _LONGEST * STEP
-            pieces.append(np.concatenate([pieces.pop(), said.samples]) if joins else said.samples)
+    for speech in (each.samples for each in found if isinstance(each, Said)):
+        if pieces and len(pieces[-1]) + len(speech) <= _LONGEST * STEP:
+            pieces[-1] = np.concatenate([pieces[-1], speech])
+        else:
+            pieces.append(speech)
     return pieces
 
 
 class Utterances:
+    """Cuts one stream into what was said, from each step's probability of speech."""
+
     def __init__(self) -> None:
         self._steps: list[Floats] = []
         self._scores: list[float] = []
-        self._speech = self._silence = 0
+        self._speech = 0  # steps of it in this utterance
+        self._silence = 0  # steps since the last of them
 
     @property
     def talking(self) -> bool:
@@ -95,8 +106,10 @@ class Utterances:
     def add(self, step: Floats, probability: float) -> Iterator[Began | Said]:
         self._steps.append(step)
         self._scores.append(probability)
-        if probability >= (_OFF if self.talking and not self._silence else _ON):
-            self._speech, self._silence = self._speech + 1, 0
+        threshold = _OFF if self.talking and not self._silence else _ON
+        if probability >= threshold:
+            self._speech += 1
+            self._silence = 0
             if self._speech == _CONFIRM:
                 yield Began()
         else:
@@ -108,7 +121,8 @@ class Utterances:
             yield from self.finish()
         elif len(self._steps) >= _LONGEST:
             late = _LONGEST * 3 // 4
-            yield Said(self._take(late + int(np.argmin(self._scores[late:-_PAUSE]))), ends_turn=False)
+            quietest = late + int(np.argmin(self._scores[late:-_PAUSE]))
+            yield Said(self._take(quietest), ends_turn=False)
 
     def finish(self) -> Iterator[Said]:
         if self.talking:
@@ -116,5 +130,6 @@ class Utterances:
         self._speech = 0
 
     def _take(self, count: int) -> Floats:
-        taken, self._steps, self._scores = self._steps[:count], self._steps[count:], self._scores[count:]
+        taken = self._steps[:count]
+        del self._steps[:count], self._scores[:count]
         return np.concatenate(taken) if taken else np.empty(0, np.float32)

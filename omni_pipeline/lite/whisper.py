@@ -41,6 +41,8 @@ _NAMES = {
 
 
 class _Checkpoint:
+    """A `TensorSource` over the safetensors file."""
+
     def __init__(self, models: Models) -> None:
         self._file = safe_open(models["whisper"], "numpy")
 
@@ -57,64 +59,78 @@ class _DecoderBlock:
             return [weights.pair(f"{name}.q_proj"), (key, key.new_zeros(width)), weights.pair(f"{name}.v_proj")]
 
         self._heads = heads
+        self._self_norm = weights.norm("self_attn_layer_norm", width, _EPS)
         self._qkv = weights.joined(*projections("self_attn"))
-        query, *key_and_value = projections("encoder_attn")
-        self._query, self._kv = weights.product(*query), weights.joined(*key_and_value)
-        self._outs = [weights.linear(f"{name}.out_proj", width, width) for name in ("self_attn", "encoder_attn")]
-        self._widen, self._narrow = weights.linear("fc1", -1, width, "erf"), weights.linear("fc2", width, -1)
-        self._norms = [
-            weights.norm(f"{name}_layer_norm", width, _EPS) for name in ("self_attn", "encoder_attn", "final")
-        ]
+        self._self_out = weights.linear("self_attn.out_proj", width, width)
+        self._cross_norm = weights.norm("encoder_attn_layer_norm", width, _EPS)
+        query, key, value = projections("encoder_attn")
+        self._query = weights.product(*query)
+        self._kv = weights.joined(key, value)
+        self._cross_out = weights.linear("encoder_attn.out_proj", width, width)
+        self._mlp_norm = weights.norm("final_layer_norm", width, _EPS)
+        self._widen = weights.linear("fc1", -1, width, gelu="erf")
+        self._narrow = weights.linear("fc2", width, -1)
 
     def keys_and_values(self, sound: Tensor) -> Tensor:
         return split_heads(self._kv(sound), 2 * self._heads).reshape(2, self._heads, len(sound), -1)
 
     def __call__(self, x: Tensor, cache: Tensor, sound: Tensor, mask: Tensor) -> Tensor:
         """`cache` and `sound` are [2, heads, positions, size]; the cache ends in the places of `x`."""
-        query, key, value = split_heads(self._qkv(self._norms[0](x)), 3 * self._heads).chunk(3)
-        cache[0, :, -len(x) :], cache[1, :, -len(x) :] = key, value
-        x = x + self._outs[0](attend(query, cache[0], cache[1], mask))
-        x = x + self._outs[1](attend(split_heads(self._query(self._norms[1](x)), self._heads), sound[0], sound[1]))
-        return x + self._narrow(self._widen(self._norms[2](x)))
+        query, key, value = split_heads(self._qkv(self._self_norm(x)), 3 * self._heads).chunk(3)
+        cache[0, :, -len(x) :] = key
+        cache[1, :, -len(x) :] = value
+        x = x + self._self_out(attend(query, cache[0], cache[1], mask))
+        query = split_heads(self._query(self._cross_norm(x)), self._heads)
+        x = x + self._cross_out(attend(query, sound[0], sound[1]))
+        return x + self._narrow(self._widen(self._mlp_norm(x)))
 
 
 class Transcriber:
-    """Encodes only the utterance, not 30 s. The decoder repeats itself unless silence follows, so that is cached."""
+    """Turns an utterance into text, and keeps nothing of it for the next.
+
+    It encodes only the utterance, not 30 s. The decoder repeats itself unless silence follows, so that is cached.
+    """
 
     def __init__(self, models: Models, device: torch.device) -> None:
-        config, tokenizer = read_json(models["whisper_config"]), read_json(models["whisper_tokens"])
-        width, heads = config["d_model"], config["decoder_attention_heads"]
+        config = read_json(models["whisper_config"])
+        tokenizer = read_json(models["whisper_tokens"])
+        width = config["d_model"]
+        heads = config["decoder_attention_heads"]
+        layers = config["decoder_layers"]
         with reading(models["whisper"]):
             weights = Weights(_Checkpoint(models), Target(device))
-            shape = config["encoder_layers"], config["encoder_attention_heads"]
-            self.encoder = WhisperEncoder(weights.under("encoder"), *shape)
-            weights = weights.under("decoder")
-            self._tokens, self._positions = (weights.tensor(f"embed_{name}.weight") for name in ("tokens", "positions"))
-            self._blocks = [
-                _DecoderBlock(weights.under(f"layers.{n}"), width, heads) for n in range(config["decoder_layers"])
-            ]
-            self._norm, self._head = weights.norm("layer_norm", width, _EPS), weights.product(self._tokens)
-        self._cache = self._tokens.new_zeros(len(self._blocks), 2, heads, len(self._positions), width // heads)
+            encoder, decoder = weights.under("encoder"), weights.under("decoder")
+            self.encoder = WhisperEncoder(encoder, config["encoder_layers"], config["encoder_attention_heads"])
+            self._tokens = decoder.tensor("embed_tokens.weight")
+            self._positions = decoder.tensor("embed_positions.weight")
+            self._blocks = [_DecoderBlock(decoder.under(f"layers.{n}"), width, heads) for n in range(layers)]
+            self._norm = decoder.norm("layer_norm", width, _EPS)
+            self._head = decoder.product(self._tokens)
+        self._cache = self._tokens.new_zeros(layers, 2, heads, len(self._positions), width // heads)
+        self._silence = self._listen(np.full((MEL_BINS, CLIP_SAMPLES // HOP), _SILENCE, np.float32))
+        self._sound = self._silence.clone()  # the last utterance, and silence after it
+        self._heard = 0  # that utterance's positions
 
         special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
         self._spellings = {index: spelling for spelling, index in tokenizer["model"]["vocab"].items()}
         self._prompt = [special[name] for name in _PROMPT]
-        self._end, self._no_speech = special["<|endoftext|>"], special["<|nocaptions|>"]
+        self._end = special["<|endoftext|>"]
+        self._no_speech = special["<|nocaptions|>"]
         self._suppressed = [token for token in config["suppress_tokens"] if token < self._end]
         self._filters = whisper_filters()
 
     def warm_up(self) -> None:
-        self._silence = self._listen(np.full((MEL_BINS, CLIP_SAMPLES // HOP), _SILENCE, np.float32))
-        self._sound, self._heard = self._silence.clone(), 0
+        self._logits(self._prompt, 0)
 
     def __call__(self, samples: Floats) -> str:
         samples = np.pad(samples * (_PEAK / max(float(np.abs(samples).max()), 1e-6)), (0, _PADDING))
         heard = self._listen(clip_mel(self._filters, samples))
-        sound, length = self._sound, heard.shape[3]
-        sound[..., length : self._heard, :] = self._silence[..., length : self._heard, :]
-        sound[..., :length, :], self._heard = heard, length
+        length = heard.shape[3]
+        self._sound[..., :length, :] = heard
+        self._sound[..., length : self._heard, :] = self._silence[..., length : self._heard, :]
+        self._heard = length
 
-        first, *_, logits = self._logits(self._prompt, 0, sound)
+        first, *_, logits = self._logits(self._prompt, 0)
         weights = np.exp(first - first.max())
         if weights[self._no_speech] > _NO_SPEECH * weights.sum():
             return ""
@@ -123,7 +139,7 @@ class Transcriber:
             logits[self._suppressed] = -np.inf
             if (token := int(logits[: self._end + 1].argmax())) == self._end:
                 break
-            (logits,) = self._logits([token], len(self._prompt) + len(tokens), sound)
+            (logits,) = self._logits([token], len(self._prompt) + len(tokens))
             tokens.append(token)
         spelled = "".join(self._spellings[token] for token in tokens)
         return bytes(_BYTES[character] for character in spelled).decode(errors="replace").strip()
@@ -133,10 +149,10 @@ class Transcriber:
         encoded = self.encoder.transform(self.encoder.convolve(torch.from_numpy(mel).to(self._tokens.device)))
         return torch.stack([block.keys_and_values(encoded) for block in self._blocks])
 
-    def _logits(self, tokens: list[int], start: int, sound: Tensor) -> Floats:
+    def _logits(self, tokens: list[int], start: int) -> Floats:
         end = start + len(tokens)
         x = self._tokens[tokens] + self._positions[start:end]
         mask = torch.ones(len(tokens), end, dtype=torch.bool, device=x.device).tril(start)
-        for block, cache, heard in zip(self._blocks, self._cache, sound, strict=True):
+        for block, cache, heard in zip(self._blocks, self._cache, self._sound, strict=True):
             x = block(x, cache[:, :, :end], heard, mask)
         return finite(self._head(self._norm(x)).cpu().numpy(), "Whisper's logits")

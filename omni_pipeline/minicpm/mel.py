@@ -44,7 +44,7 @@ def clip_mel(filters: Floats, samples: Floats) -> Floats:
     # Frames that hold only padding cannot raise the peak, so most of it is left out.
     padded = np.pad(samples, (0, min(2 * FFT, CLIP_SAMPLES - len(samples))))
     log_mel = _log_mel(filters, padded, 0, len(padded) // HOP)
-    return _features(log_mel[:, : -(-len(samples) // HOP)], log_mel.max())
+    return _features(log_mel[:, : math.ceil(len(samples) / HOP)], log_mel.max())
 
 
 def unpadded_mel(filters: Floats, samples: Floats) -> Floats:
@@ -58,6 +58,7 @@ class MelStream:
 
     _LEAD = 560  # zeros in front of the session's audio
     _HELD = 80  # a chunk's last samples wait for the next one
+    _FRAMES = 105  # a second's 100, two on each side, and the one at the window's edge
     _SLIDE = 10 * INPUT_RATE
     _FLOOR_FROM = 5 * INPUT_RATE  # a shorter window gets no dynamic floor
 
@@ -70,12 +71,14 @@ class MelStream:
         """[16000] -> [bins, 104], or 102 frames for the first second."""
         self._samples = np.concatenate([self._samples, second])
         if len(self._samples) - self._HELD >= CLIP_SAMPLES:
-            self._samples, self._peaks = self._samples[self._SLIDE :], self._peaks[self._SLIDE // HOP :]
+            self._samples = self._samples[self._SLIDE :]
+            self._peaks = self._peaks[self._SLIDE // HOP :]
             self._peaks[:2] = _log_mel(self._filters, self._samples[: 2 * FFT], 0, 2).max(axis=0)  # now reflected
         window = self._samples[: -self._HELD]
         end = len(window) // HOP
-        first = max(end - 105, 0)
+        first = max(end - self._FRAMES, 0)
         # The last frame is reflected at the window's edge: it counts for the peak, but is not handed on.
         log_mel = _log_mel(self._filters, window, first, end)
         self._peaks = np.concatenate([self._peaks[:first], log_mel.max(axis=0)])
-        return _features(log_mel[:, :-1], self._peaks.max() if len(window) >= self._FLOOR_FROM else -math.inf)
+        peak = self._peaks.max() if len(window) >= self._FLOOR_FROM else -math.inf
+        return _features(log_mel[:, :-1], peak)

@@ -23,7 +23,7 @@ class _Files(Protocol):
 
 
 class Voice(NamedTuple, Generic[T]):
-    """Something for each tensor, under the file's own names."""
+    """A prompt cache's five tensors, or their shapes, under the file's own names."""
 
     spk_cb: T
     conformer_cnn_cache: T
@@ -38,16 +38,18 @@ class Voice(NamedTuple, Generic[T]):
 
 
 def voice_shapes(bundle: _Files, steps: int, frames: int = -1) -> Voice[tuple[int, ...]]:
-    encoder, flow = bundle["encoder"], bundle["flow_matching"]
+    encoder = bundle["encoder"]
+    flow = bundle["flow_matching"]
     heads, size = encoder.expect("encoders.0.self_attn.pos_bias_u", -1, -1)
-    width, head = flow.shape("estimator.in_proj.weight")[0], flow.shape("estimator.blocks.0.attn.q_norm.weight")[0]
-    slots = steps * flow.count("estimator.blocks.")
+    width = flow.shape("estimator.in_proj.weight")[0]
+    head = flow.shape("estimator.blocks.0.attn.q_norm.weight")[0]
+    layers = steps * flow.count("estimator.blocks.")
     return Voice(
         spk_cb=bundle["flow_extra"].shape("spk_embed_affine_layer.weight")[1:],
         conformer_cnn_cache=(6, heads * size),
         conformer_att_cache=(encoder.count("encoders.") + encoder.count("up_encoders."), heads, frames, 2 * size),
-        estimator_cnn_cache=(2, slots, 2, 2 * width),
-        estimator_att_cache=(2, slots * width // head, frames, 2 * head),
+        estimator_cnn_cache=(2, layers, 2, 2 * width),
+        estimator_att_cache=(2, layers * width // head, frames, 2 * head),
     )
 
 
@@ -65,11 +67,11 @@ def voice_tensors(bundle: _Files, file: GgufFile, steps: int) -> Voice[Floats]:
 def voice_steps(bundle: _Files, file: GgufFile) -> int:
     """The one number of ODE steps that it serves."""
     blocks = bundle["flow_matching"].count("estimator.blocks.")
-    slots = file.expect("prompt_cache.estimator_cnn_cache", 2, -1, 2, -1)[1]
-    stated = file.meta.get(f"{_KEYS}n_timesteps", slots // blocks)
-    if slots != stated * blocks:
-        raise file.error(f"does not match the flow: {slots} cached states for {stated} steps of {blocks} blocks")
-    return slots // blocks
+    layers = file.expect("prompt_cache.estimator_cnn_cache", 2, -1, 2, -1)[1]
+    stated = file.meta.get(f"{_KEYS}n_timesteps", layers // blocks)
+    if layers != stated * blocks:
+        raise file.error(f"does not match the flow: {layers} cached states for {stated} steps of {blocks} blocks")
+    return layers // blocks
 
 
 def voice_temperature(file: GgufFile) -> float:
@@ -81,7 +83,7 @@ def check_voice(bundle: _Files, file: GgufFile, ode_steps: int | None) -> None:
     if not isinstance(version, int) or version > VERSION:
         raise file.error(f"voice version {version} needs a newer omni_pipeline (this reads {VERSION})")
     steps = voice_steps(bundle, file)
-    if steps != (ode_steps or steps):
+    if ode_steps and steps != ode_steps:
         raise file.error(f"made for {steps} ODE steps, but ode_steps is {ode_steps}; see `omni-pipeline voice`")
     _checked_shapes(bundle, file, steps)
     if _FLOW_KEY in file.meta and file.meta[_FLOW_KEY] != _flow_mark(bundle):

@@ -12,7 +12,9 @@ from omni_pipeline.minicpm.token2wav import FRAME_SAMPLES, OUTPUT_RATE
 
 _TOKENIZER_BINS = 128
 _FLOW_FFT = 4 * FRAME_SAMPLES
-_KALDI_FFT, _KALDI_LOWEST_HZ, _PRE_EMPHASIS = 512, 20, 0.97
+_KALDI_FFT = 512
+_KALDI_LOWEST_HZ = 20
+_PRE_EMPHASIS = 0.97
 
 
 def tokenizer_features(samples: Floats) -> Floats:

@@ -16,7 +16,8 @@ from omni_pipeline.voices.features import flow_mel
 from omni_pipeline.voices.models import speaker_vector, speech_codes
 
 # Each second of a clip adds 35 MB to the file, and to what every window of speech attends to.
-SHORTEST_CLIP_S, LONGEST_CLIP_S = 1, 15
+LONGEST_CLIP_S = 15
+SHORTEST_CLIP_S = 1
 _SILENCE = 1e-3  # a peak 60 dB under full scale
 
 
@@ -28,15 +29,18 @@ def clip_problem(samples: Floats) -> str | None:
 
 
 def make_voice(path: Path, bundle: Bundle, models: Path, clip: tuple[Floats, Floats], steps: int, threads: int) -> None:
-    """`clip` is the same sound at 16 and at 24 kHz."""
+    """Write a voice file at `path`. `clip` is the same sound at 16 and at 24 kHz."""
     from omni_pipeline.backends.builtin.flow import prompt_state
     from omni_pipeline.backends.builtin.layers import Target, bind
 
-    codes = speech_codes(models, clip[0], threads)
-    speaker = speaker_vector(models, clip[0], threads, *voice_shapes(bundle, steps).spk_cb)
-    mel = flow_mel(clip[1], 2 * len(codes))
+    at_16_khz, at_24_khz = clip
+    (speaker_size,) = voice_shapes(bundle, steps).spk_cb
+    codes = speech_codes(models, at_16_khz, threads)
+    speaker = speaker_vector(models, at_16_khz, threads, speaker_size)
+    mel = flow_mel(at_24_khz, 2 * len(codes))
     noise = random_stream(0, "voice").standard_normal(mel.shape, np.float32)
-    target, window = Target(bind(Placement("cpu", threads))), [*codes, *[SILENCE_CODE] * LOOK_AHEAD]
+    target = Target(bind(Placement("cpu", threads)))
+    window = codes + [SILENCE_CODE] * LOOK_AHEAD
     voice = prompt_state(bundle, target, steps, window, speaker, mel, noise)
     for values in voice:
         finite(values, "the new voice")

@@ -16,20 +16,26 @@ from omni_pipeline.voices.features import speaker_features, tokenizer_features
 from omni_pipeline.weights.cache import cache_folder
 from omni_pipeline.weights.hub import fetch, look_up, require_space
 
-MODELS = TOKENIZER, SPEAKER = "speech_tokenizer_v2_25hz.onnx", "campplus.onnx"
-_REPO, _IN_REPO = "openbmb/MiniCPM-o-4_5", "assets/token2wav"
+TOKENIZER = "speech_tokenizer_v2_25hz.onnx"
+SPEAKER = "campplus.onnx"
+MODELS = TOKENIZER, SPEAKER
+_REPO = "openbmb/MiniCPM-o-4_5"
+_IN_REPO = "assets/token2wav"
 
 _log = logging.getLogger(__name__)
 
 
 def find_models(bundle: Bundle, chosen: Path | None) -> Path | None:
     """The folder that holds both. A `chosen` one must, and may be the top of the makers' PyTorch release."""
-    beside = [bundle.folder / _IN_REPO, bundle.folder / "token2wav-gguf", _download_folder()]
-    for folder in [chosen, chosen / _IN_REPO] if chosen else beside:
-        if all((folder / name).is_file() for name in MODELS):
+    if chosen:
+        folders = [chosen, chosen / _IN_REPO]
+    else:
+        folders = [bundle.folder / _IN_REPO, bundle.folder / "token2wav-gguf", _download_folder()]
+    for folder in folders:
+        if not _lacking(folder):
             return folder
     if chosen:
-        raise OmniError(f"voice_models: {chosen} lacks {' and '.join(n for n in MODELS if not (chosen / n).is_file())}")
+        raise OmniError(f"voice_models: {chosen} lacks {' and '.join(_lacking(chosen))}")
     return None
 
 
@@ -45,7 +51,7 @@ def download_models() -> Path:
 
 
 def speech_codes(folder: Path, samples: Floats, threads: int) -> list[int]:
-    """25 for each second."""
+    """The clip's speech codes, 25 for each second."""
     mel = tokenizer_features(samples)
     codes = _run(folder / TOKENIZER, threads, mel[None], np.array([mel.shape[1]], np.int32))
     if abs(len(codes) - mel.shape[1] / 4) > 1 or not ((codes >= 0) & (codes < END_CODE)).all():
@@ -63,18 +69,20 @@ def speaker_vector(folder: Path, samples: Floats, threads: int, size: int) -> Fl
 
 
 def _run(path: Path, threads: int, *inputs: NDArray[Any]) -> NDArray[Any]:
-    """Each model runs once for a voice, so neither stays in memory."""
+    """The model's first output, flattened. Each runs once for a voice, so neither stays in memory."""
     from omni_pipeline.backends.builtin.onnx_graph import open_session
 
     try:
         session = open_session(str(path), threads)
-        return np.ravel(
-            session.run(None, dict(zip((each.name for each in session.get_inputs()), inputs, strict=True)))[0]
-        )
+        names = [each.name for each in session.get_inputs()]
+        return np.ravel(session.run(None, dict(zip(names, inputs, strict=True)))[0])
     except Exception as error:  # onnxruntime's errors have no base class of their own
-        raise OmniError(
-            f"{path}: damaged, or not the expected model ({' '.join(str(error).split())[-120:]})"
-        ) from error
+        cause = " ".join(str(error).split())[-120:]
+        raise OmniError(f"{path}: damaged, or not the expected model ({cause})") from error
+
+
+def _lacking(folder: Path) -> list[str]:
+    return [name for name in MODELS if not (folder / name).is_file()]
 
 
 def _download_folder() -> Path:

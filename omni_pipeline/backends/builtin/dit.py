@@ -10,14 +10,14 @@ from torch.nn.functional import linear, normalize, silu
 
 from omni_pipeline.backends.builtin.dit_onnx import OnnxBlocks
 from omni_pipeline.backends.builtin.dit_torch import DitPlan, DitState, TorchBlocks
-from omni_pipeline.backends.builtin.layers import Norm, Target, Weights
+from omni_pipeline.backends.builtin.layers import Norm, Target, Weights, wave_angles
 from omni_pipeline.minicpm.bundle import MEL_BINS, Bundle
 
 _GUIDANCE = 0.7
 
 
 class Dit:
-    """The weights alone: a call brings its seat's state."""
+    """The DiT's weights alone: a call brings its seat's state."""
 
     def __init__(self, bundle: Bundle, target: Target, steps: int) -> None:
         file = bundle["flow_matching"]
@@ -64,7 +64,6 @@ class Dit:
 
 def _embed_times(weights: Weights, times: Tensor, width: int) -> Tensor:
     weight, bias = weights.pair("t_embedder.mlp.0", width, -1)
-    half = weight.shape[1] // 2
-    angles = 1000 * times[:, None] * 10000.0 ** (-torch.arange(half) / half)
+    angles = wave_angles(1000 * times, weight.shape[1] // 2)
     waves = torch.cat([angles.cos(), angles.sin()], dim=1).to(weights.target.device)
     return linear(silu(linear(waves, weight, bias)), *weights.pair("t_embedder.mlp.2", width, width))

@@ -14,7 +14,9 @@ from omni_pipeline.weights.gguf_file import GgufFile
 
 Value = Any  # [channels, time], in the form that the `Ops` at hand gives it
 
-_FFT, _HOP, _BINS = 16, 4, 9
+_FFT = 16
+_HOP = 4
+_BINS = _FFT // 2 + 1
 _WINDOW = np.hanning(_FFT + 1)[:-1]
 _ANGLES = 2 * np.pi * np.outer(np.arange(_BINS), np.arange(_FFT)) / _FFT
 _DFT = np.concatenate([np.cos(_ANGLES), -np.sin(_ANGLES)]) * _WINDOW  # [real and imaginary bins, samples]
@@ -22,6 +24,7 @@ _INVERSE_DFT = _DFT * np.tile([1, *[2] * (_BINS - 2), 1], 2)[:, None] / _FFT
 _UPSAMPLING = ((8, 4), (5, 3), (3, 2))  # stride, padding
 _SOURCE_DOWNSAMPLING = ((15, 7), (3, 1), (1, 0))
 _DILATIONS = (1, 3, 5)
+_BLOCKS = 3  # residual blocks side by side, whose mean is a stage's output
 _VOICED_HZ = 10
 
 
@@ -47,14 +50,15 @@ class Ops(Protocol):
 
 
 class Hift:
-    """The source signal is made on the host, where its running phase has float64.
+    """Predicts the pitch, makes a source signal from it, and filters that into speech.
 
-    So `pitch_ops` must be the host's too, and float32: the device then has one step, and never waits in it.
+    The source is made on the host, where its running phase has float64. So `pitch_ops` must be the host's too,
+    and float32: the device then has one step, and never waits in it.
     """
 
     def __init__(self, file: GgufFile, pitch_ops: Ops, filter_ops: Ops) -> None:
-        self._pitch = _Network(file, pitch_ops).pitch()
-        self._filter = _Network(file, filter_ops).filter()
+        self._pitch = _HiftBuilder(file, pitch_ops).pitch()
+        self._filter = _HiftBuilder(file, filter_ops).filter()
         self._mix = file.floats("m_source.l_linear.weight", 1, HARMONICS)[0]
         self._mix_bias = file.floats("m_source.l_linear.bias", 1)
 
@@ -69,7 +73,8 @@ class Hift:
         centres = (np.arange(len(noise)) + 0.5) / FRAME_SAMPLES - 0.5
         phase = (2 * np.pi * (np.interp(centres, np.arange(len(f0)), cycles) % 1)).astype(np.float32)
         tones = np.sin(phase[:, None] * np.arange(1, HARMONICS + 1, dtype=np.float32)) @ self._mix
-        hiss, voiced = noise @ self._mix, np.repeat(f0 > _VOICED_HZ, FRAME_SAMPLES)
+        hiss = noise @ self._mix
+        voiced = np.repeat(f0 > _VOICED_HZ, FRAME_SAMPLES)
         return np.asarray(np.tanh(np.where(voiced, 0.1 * tones + 0.003 * hiss, 0.1 / 3 * hiss) + self._mix_bias))
 
 
@@ -81,9 +86,12 @@ def _window_overlap(samples: int) -> Floats:
     return total.ravel()[_FFT // 2 : -_FFT // 2]
 
 
-class _Network:
+class _HiftBuilder:
+    """Records one of the vocoder's two networks."""
+
     def __init__(self, file: GgufFile, ops: Ops) -> None:
-        self._file, self._ops = file, ops
+        self._file = file
+        self._ops = ops
 
     def pitch(self) -> Callable[..., Floats]:
         """Mel -> pitch in Hz, before its absolute value is taken."""
@@ -97,42 +105,52 @@ class _Network:
     def filter(self) -> Callable[..., Floats]:
         """Mel and the padded source -> the overlap-added waveform. Both Fourier transforms are convolutions."""
         ops = self._ops
-        mel, source = ops.input(MEL_BINS), ops.input(1)
-        zeros = np.zeros(2 * _BINS, np.float32)
-        spectrum = ops.conv(source, _DFT[:, None].astype(np.float32), zeros, stride=_HOP, padding=0, dilation=1)
+        mel = ops.input(MEL_BINS)
+        source = ops.input(1)
+        no_bias = np.zeros(2 * _BINS, np.float32)
+        spectrum = ops.conv(source, _DFT[:, None].astype(np.float32), no_bias, stride=_HOP, padding=0, dilation=1)
         x = self._conv(mel, *self._pair("conv_pre"))
-        blocks, share = len(_DILATIONS), 1.0
-        for stage, (stride, padding) in enumerate(_UPSAMPLING):
-            weight, bias = self._pair(f"ups.{stage}")
-            # leaky_relu commutes with a positive factor, so a mean's 1/3 moves into the next weights.
-            x = ops.conv_transpose(ops.leaky_relu(x, 0.1), weight * share, bias, stride=stride, padding=padding)
-            if stage == len(_UPSAMPLING) - 1:
-                x = ops.reflect_start(x)
-            down, margin = _SOURCE_DOWNSAMPLING[stage]
-            excitation = ops.conv(
-                spectrum, *self._pair(f"source_downs.{stage}"), stride=down, padding=margin, dilation=1
-            )
-            x = ops.apply("Add", x, self._residual(excitation, f"source_resblocks.{stage}"))
-            first, second, third = (self._residual(x, f"resblocks.{blocks * stage + n}") for n in range(blocks))
-            x, share = ops.apply("Add", ops.apply("Add", first, second), third), 1 / blocks
+        for stage in range(len(_UPSAMPLING)):
+            x = self._upsample(x, spectrum, stage)
+        examples = []
+        for tail in (0, TAIL_FRAMES):  # a turn's first window has none
+            frames = mel_frames(WINDOW_CODES, final=False) + tail
+            shapes = (MEL_BINS, frames), (1, frames * FRAME_SAMPLES + _FFT)
+            examples.append([np.zeros(shape, np.float32) for shape in shapes])
+        return ops.compile(self._waveform(x), examples)
 
+    def _upsample(self, x: Value, spectrum: Value, stage: int) -> Value:
+        """One stage, as the sum of its blocks. leaky_relu commutes with a factor, so the next weights take the mean."""
+        ops = self._ops
+        weight, bias = self._pair(f"ups.{stage}")
+        if stage > 0:
+            weight = weight * (1 / _BLOCKS)
+        stride, padding = _UPSAMPLING[stage]
+        x = ops.conv_transpose(ops.leaky_relu(x, 0.1), weight, bias, stride=stride, padding=padding)
+        if stage == len(_UPSAMPLING) - 1:
+            x = ops.reflect_start(x)
+        weight, bias = self._pair(f"source_downs.{stage}")
+        stride, padding = _SOURCE_DOWNSAMPLING[stage]
+        excitation = ops.conv(spectrum, weight, bias, stride=stride, padding=padding, dilation=1)
+        x = ops.apply("Add", x, self._residual(excitation, f"source_resblocks.{stage}"))
+        first, second, third = (self._residual(x, f"resblocks.{_BLOCKS * stage + n}") for n in range(_BLOCKS))
+        return ops.apply("Add", ops.apply("Add", first, second), third)
+
+    def _waveform(self, x: Value) -> Value:
+        """The last stage's sum -> each bin's level and angle -> their inverse transform."""
+        ops = self._ops
         x = ops.leaky_relu(x, 0.01)
         weight, bias = self._pair("conv_post")
-        level = ops.apply("Exp", self._conv(x, weight[:_BINS] * share, bias[:_BINS]))
+        weight = weight * (1 / _BLOCKS)
+        level = ops.apply("Exp", self._conv(x, weight[:_BINS], bias[:_BINS]))
         level = ops.apply("Min", level, np.full(_BINS, 100, np.float32))
-        angle = ops.apply("Sin", self._conv(x, weight[_BINS:] * share, bias[_BINS:]))
-        real, imaginary = (
-            ops.conv_transpose(
-                ops.apply("Mul", level, ops.apply(wave, angle)), kernel, zeros[:1], stride=_HOP, padding=_FFT // 2
-            )
-            for wave, kernel in zip(
-                ("Cos", "Sin"), _INVERSE_DFT.astype(np.float32).reshape(2, _BINS, 1, _FFT), strict=True
-            )
-        )
-        usual = [mel_frames(WINDOW_CODES, False) + tail for tail in (0, TAIL_FRAMES)]  # a turn's first window has none
-        shapes = [((MEL_BINS, frames), (1, frames * FRAME_SAMPLES + _FFT)) for frames in usual]
-        examples = [[np.zeros(shape, np.float32) for shape in each] for each in shapes]
-        return ops.compile(ops.apply("Add", real, imaginary), examples)
+        angle = ops.apply("Sin", self._conv(x, weight[_BINS:], bias[_BINS:]))
+        kernels = _INVERSE_DFT.astype(np.float32).reshape(2, _BINS, 1, _FFT)
+        halves = []  # from the real parts, and from the imaginary
+        for wave, kernel in zip(("Cos", "Sin"), kernels, strict=True):
+            bins = ops.apply("Mul", level, ops.apply(wave, angle))
+            halves.append(ops.conv_transpose(bins, kernel, np.zeros(1, np.float32), stride=_HOP, padding=_FFT // 2))
+        return ops.apply("Add", *halves)
 
     def _residual(self, x: Value, name: str) -> Value:
         ops = self._ops

@@ -17,10 +17,11 @@ from omni_pipeline.events import Floats
 from omni_pipeline.runtime.placement import Placement
 
 Gelu = Literal["erf", "tanh"]
-ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 100
 _HIDDEN = -30_000.0  # fits float16; an infinity has given NaN in the NPU's fused attention
-_GELU_SLOPE, _GELU_CUBIC = torch.tensor(math.sqrt(8 / math.pi)), math.sqrt(8 / math.pi) * 0.044715
+_GELU_SLOPE = torch.tensor(math.sqrt(8 / math.pi))
+_GELU_CUBIC = math.sqrt(8 / math.pi) * 0.044715
 
 
 def bind(placement: Placement) -> torch.device:
@@ -53,7 +54,7 @@ class Target:
 
 
 def to_numpy(values: Tensor) -> Floats:
-    """The copy to the host also waits for this thread's stream, so a stage's time covers its work."""
+    """Copy to the host as float32. That also waits for this thread's stream, so a stage's time covers its work."""
     return np.asarray(values.cpu().float().contiguous().numpy(), np.float32)
 
 
@@ -64,8 +65,11 @@ class Linear:
     """
 
     def __init__(self, target: Target, weight: Tensor, bias: Tensor | None = None, gelu: Gelu | None = None) -> None:
-        self._dtype, self._gelu, self._packed = target.dtype, gelu, target.tuned and ONEDNN
-        self._weight, self._bias = weight.to(self._dtype).contiguous(), None if bias is None else bias.to(self._dtype)
+        self._dtype = target.dtype
+        self._gelu = gelu
+        self._packed = target.tuned and _ONEDNN
+        self._weight = weight.to(self._dtype).contiguous()
+        self._bias = None if bias is None else bias.to(self._dtype)
         if self._packed:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
 
@@ -74,16 +78,19 @@ class Linear:
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
         else:
             y = functional.linear(x.to(self._dtype), self._weight, self._bias)
+        if self._gelu is None:
+            return y
         if self._gelu == "tanh" and self._packed:  # the same curve; torch's tanh is slow on x86
             return torch.addcmul(_GELU_SLOPE, y, y, value=_GELU_CUBIC).mul_(y).sigmoid_().mul_(y)
-        return functional.gelu(y, approximate="tanh" if self._gelu == "tanh" else "none") if self._gelu else y
+        return functional.gelu(y, approximate="tanh" if self._gelu == "tanh" else "none")
 
 
 class Conv:
     """An unpadded convolution over the rows of [..., time, channels], as one matrix product."""
 
     def __init__(self, target: Target, weight: Tensor, bias: Tensor, stride: int = 1, gelu: Gelu | None = None) -> None:
-        self._kernel, self._stride = weight.shape[2], stride
+        self._kernel = weight.shape[2]
+        self._stride = stride
         self._linear = Linear(target, weight.transpose(1, 2).flatten(1), bias, gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -104,6 +111,31 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.layer_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.bias, self.eps)
+
+
+@dataclass(frozen=True)
+class EncoderBlock:
+    """Attention and then an MLP, each after a norm: the block of both Whisper and SigLIP."""
+
+    heads: int
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    widen: Linear
+    narrow: Linear
+
+    def __call__(
+        self, x: Tensor, mask: Tensor | None, cache: Tensor | None = None, new: Tensor | None = None
+    ) -> Tensor:
+        """With a `cache`, [key or value, head, position, size], the rows join it at `new` and attend to all of it."""
+        qkv = split_heads(self.qkv(self.attention_norm(x)), 3 * self.heads).unflatten(0, (3, -1))
+        if cache is None or new is None:
+            cache = qkv[1:]
+        else:
+            cache.index_copy_(2, new, qkv[1:])
+        x = x + self.out(attend(qkv[0], cache[0], cache[1], mask))
+        return x + self.narrow(self.widen(self.mlp_norm(x)))
 
 
 class TensorSource(Protocol):
@@ -143,9 +175,14 @@ class Weights:
         return Conv(self.target, *self.pair(name, *shape), stride, gelu)
 
     def norm(self, name: str, width: int, eps: float, dtype: torch.dtype = torch.float32) -> Norm:
-        """`dtype` is that of its input and output. It sums in float32 either way."""
+        """A layer norm whose input and output have `dtype`. It sums in float32 either way."""
         weight, bias = self.pair(name, width)
         return Norm(weight.to(dtype), bias.to(dtype), eps)
+
+
+def wave_angles(positions: Tensor, waves: int) -> Tensor:
+    """[n] -> [n, waves]: the angles of a sinusoidal position code."""
+    return positions[:, None] * 10000.0 ** (-torch.arange(waves) / waves)
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

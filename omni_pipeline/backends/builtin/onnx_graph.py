@@ -9,7 +9,8 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-_OPSETS, _IR_VERSION = {"": 17, "com.microsoft": 1}, 8
+_OPSETS = {"": 17, "com.microsoft": 1}
+_IR_VERSION = 8
 
 
 def open_session(model: bytes | str, threads: int) -> Any:
@@ -28,7 +29,7 @@ def open_session(model: bytes | str, threads: int) -> Any:
 
 
 class OnnxGraph:
-    """Values are names."""
+    """A graph under construction. Its methods take and return the names of values."""
 
     def __init__(self) -> None:
         opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
@@ -52,7 +53,7 @@ class OnnxGraph:
         return output
 
     def open(self, threads: int) -> Any:
-        """The graph is used up."""
+        """Make the session, and free the graph, which holds a copy of the weights."""
         model = self._model.SerializeToString()
         del self._model, self._graph
         return open_session(model, threads)

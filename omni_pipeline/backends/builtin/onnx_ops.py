@@ -11,12 +11,11 @@ from omni_pipeline.events import Floats
 
 
 class OnnxOps:
-    """Values are names of [1, channels, 1, time] tensors: only 2-D convolutions get the blocked-layout kernels."""
+    """Records on named [1, channels, 1, time] tensors, since only 2-D convolutions get the blocked-layout kernels."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._graph = OnnxGraph()
-        self._node = self._graph.node
         self._inputs: list[str] = []
 
     def input(self, channels: int) -> str:
@@ -26,27 +25,29 @@ class OnnxOps:
 
     def conv(self, x: str, weight: Floats, bias: Floats, *, stride: int, padding: int, dilation: int) -> str:
         shape = {"strides": [1, stride], "pads": [0, padding] * 2, "dilations": [1, dilation]}
-        return self._node("Conv", x, weight[:, :, None], bias, **shape)
+        return self._graph.node("Conv", x, weight[:, :, None], bias, **shape)
 
     def conv_transpose(self, x: str, weight: Floats, bias: Floats, *, stride: int, padding: int) -> str:
-        return self._node("ConvTranspose", x, weight[:, :, None], bias, strides=[1, stride], pads=[0, padding] * 2)
+        return self._graph.node(
+            "ConvTranspose", x, weight[:, :, None], bias, strides=[1, stride], pads=[0, padding] * 2
+        )
 
     def apply(self, name: str, *operands: str | Floats) -> str:
-        return self._node(name, *(each if isinstance(each, str) else each[:, None, None] for each in operands))
+        return self._graph.node(name, *(each if isinstance(each, str) else each[:, None, None] for each in operands))
 
     def leaky_relu(self, x: str, slope: float) -> str:
-        return self._node("LeakyRelu", x, alpha=slope)
+        return self._graph.node("LeakyRelu", x, alpha=slope)
 
     def reflect_start(self, x: str) -> str:
-        pads = self._node("Constant", value_ints=[0, 0, 0, 1, 0, 0, 0, 0])
-        return self._node("Pad", x, pads, mode="reflect")
+        pads = self._graph.node("Constant", value_ints=[0, 0, 0, 1, 0, 0, 0, 0])
+        return self._graph.node("Pad", x, pads, mode="reflect")
 
     def compile(self, output: str, examples: Sequence[Sequence[Floats]] = ()) -> Callable[..., Floats]:
         self._graph.output(output)
-        session, names = self._graph.open(self._threads), self._inputs
+        session = self._graph.open(self._threads)
 
         def run(*inputs: Floats) -> Floats:
-            feed = {name: each[None, :, None] for name, each in zip(names, inputs, strict=True)}
+            feed = {name: each[None, :, None] for name, each in zip(self._inputs, inputs, strict=True)}
             return np.asarray(session.run(None, feed)[0][0, :, 0])
 
         return run

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu, silu
 
-from omni_pipeline.backends.builtin.layers import Norm, Target, Weights, attend, attention_mask, split_heads
+from omni_pipeline.backends.builtin.layers import (
+    Norm,
+    Target,
+    Weights,
+    attend,
+    attention_mask,
+    split_heads,
+    wave_angles,
+)
 from omni_pipeline.backends.builtin.slots import CachePlan
 from omni_pipeline.minicpm.bundle import END_CODE, MEL_BINS, Bundle
 from omni_pipeline.minicpm.token2wav import LOOK_AHEAD
@@ -79,7 +87,7 @@ class ConformerStack:
         reach = -most_new, cache.shape[-2]
         tables = self._tables.get(reach)
         if tables is None:
-            angles = torch.arange(*reach)[:, None] * 10000.0 ** (-torch.arange(0, self._width, 2) / self._width)
+            angles = wave_angles(torch.arange(*reach), self._width // 2)
             waves = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1).to(self._target.device)
             tables = self._tables[reach] = torch.stack([layer.table(waves) for layer in self.layers])
         return StackState(cache, tables)
@@ -100,7 +108,7 @@ class ConformerStack:
 
 
 class TokenEncoder:
-    """The weights alone: a call brings its seat's state."""
+    """The encoder's weights alone: a call brings its seat's state."""
 
     def __init__(self, bundle: Bundle, target: Target) -> None:
         file = bundle["encoder"]

@@ -25,7 +25,7 @@ _ELEMENT_WISE: dict[str, Callable[..., Tensor]] = {
 
 
 class TorchOps:
-    """Values are numbers of [1, channels, time] tensors: the inputs first, then each call's result."""
+    """Records on numbered [1, channels, time] tensors: the inputs come first, and then each call's result."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -54,7 +54,9 @@ class TorchOps:
 
     def compile(self, output: int, examples: Sequence[Sequence[Floats]] = ()) -> Callable[..., Floats]:
         calls = list(enumerate(self._calls, self._inputs))
-        last_use = {each: at for at, (_, operands) in calls for each in operands if isinstance(each, int)}
+        last_use: dict[int, int] = {}  # each value is freed after the last call that reads it
+        for at, (_, operands) in calls:
+            last_use |= {each: at for each in operands if isinstance(each, int)}
 
         def run(*inputs: Tensor) -> Tensor:
             values = {at: each[None] for at, each in enumerate(inputs)}
@@ -68,8 +70,8 @@ class TorchOps:
         return compiled
 
     def _product(self, function: Callable[..., Tensor], x: int, *constants: Floats) -> int:
-        device, dtype = self._target.device, self._target.dtype
-        weight, bias = (torch.tensor(each, device=device, dtype=dtype) for each in constants)
+        dtype = self._target.dtype
+        weight, bias = (torch.tensor(each, device=self._target.device, dtype=dtype) for each in constants)
         return self._call(lambda y: function(y.to(dtype), weight, bias).float(), x)
 
     def _call(self, function: Callable[..., Tensor], *operands: int | Floats) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from omni_pipeline.backends.builtin.device_function import DeviceFunction
-from omni_pipeline.backends.builtin.layers import Target, Weights, attend, attention_mask, split_heads
+from omni_pipeline.backends.builtin.layers import EncoderBlock, Target, Weights, attention_mask
 from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.interfaces import AudioChunk
@@ -20,32 +20,23 @@ _EPS = 1e-5
 _SECOND = 50  # positions
 
 
-class _WhisperBlock:
-    def __init__(self, weights: Weights, width: int, heads: int) -> None:
-        self._heads = heads
-        self._attention_norm = weights.norm("attn_ln", width, _EPS)
-        query = weights.pair("attn.query", width, width)
-        key = weights.tensor("attn.key.weight", width, width)
-        value = weights.pair("attn.value", width, width)
-        self._qkv = weights.joined(query, (key, key.new_zeros(width)), value)
-        self._out = weights.linear("attn.out", width, width)
-        self._mlp_norm = weights.norm("mlp_ln", width, _EPS)
-        self._widen = weights.linear("mlp.0", -1, width, gelu="erf")
-        self._narrow = weights.linear("mlp.2", width, -1)
-
-    def __call__(self, x: Tensor, places: Tensor, cache: Tensor | None, mask: Tensor | None) -> Tensor:
-        """`cache` is [2, heads, positions, size]."""
-        qkv = split_heads(self._qkv(self._attention_norm(x)), 3 * self._heads).unflatten(0, (3, -1))
-        if cache is None:
-            cache = qkv[1:]
-        else:
-            cache.index_copy_(2, places, qkv[1:])
-        x = x + self._out(attend(qkv[0], cache[0], cache[1], mask))
-        return x + self._narrow(self._widen(self._mlp_norm(x)))
+def _whisper_block(weights: Weights, width: int, heads: int) -> EncoderBlock:
+    query = weights.pair("attn.query", width, width)
+    key = weights.tensor("attn.key.weight", width, width)
+    value = weights.pair("attn.value", width, width)
+    return EncoderBlock(
+        heads=heads,
+        attention_norm=weights.norm("attn_ln", width, _EPS),
+        qkv=weights.joined(query, (key, key.new_zeros(width)), value),
+        out=weights.linear("attn.out", width, width),
+        mlp_norm=weights.norm("mlp_ln", width, _EPS),
+        widen=weights.linear("mlp.0", -1, width, gelu="erf"),
+        narrow=weights.linear("mlp.2", width, -1),
+    )
 
 
 class WhisperEncoder:
-    """The weights alone: a call brings any cache."""
+    """Whisper's encoder, as weights alone: a call brings any cache."""
 
     def __init__(self, weights: Weights, layers: int, heads: int) -> None:
         self._positions = weights.tensor("positional_embedding", -1, -1)
@@ -53,7 +44,7 @@ class WhisperEncoder:
         width = self.width
         self._conv1 = weights.conv("conv1", width, MEL_BINS, 3, gelu="erf")
         self._conv2 = weights.conv("conv2", width, width, 3, stride=2, gelu="erf")
-        self._blocks = [_WhisperBlock(weights.under(f"blocks.{n}"), width, heads) for n in range(layers)]
+        self._blocks = [_whisper_block(weights.under(f"blocks.{n}"), width, heads) for n in range(layers)]
         self._norm = weights.norm("ln_post", width, _EPS)
 
     def convolve(self, mel: Tensor) -> Tensor:
@@ -68,7 +59,7 @@ class WhisperEncoder:
         places = torch.arange(len(x), device=x.device) if places is None else places
         x = x + self._positions[places]
         for index, block in enumerate(self._blocks):
-            x = block(x, places, None if cache is None else cache[index], mask)
+            x = block(x, mask, None if cache is None else cache[index], places)
         return self._norm(x)
 
 

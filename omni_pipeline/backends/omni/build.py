@@ -51,12 +51,14 @@ class Build:
     @property
     def device_kind(self) -> str:
         """What it was built for, from its files alone: loading a CANN build already starts the runtime."""
-        kinds = {"npu": "libggml-cann.so", "cuda": "libggml-cuda.so"}
-        return next((kind for kind, name in kinds.items() if (self.libraries / name).exists()), "cpu")
+        if (self.libraries / "libggml-cann.so").exists():
+            return "npu"
+        return "cuda" if (self.libraries / "libggml-cuda.so").exists() else "cpu"
 
     def shim(self) -> Path:
         """The compiled shim. It is compiled again when it, a header or a library has changed."""
-        linked = sorted({*self.libraries.glob("libggml*.so"), *(self.libraries / f"lib{n}.so" for n in _LIBRARIES)})
+        required = {self.libraries / f"lib{name}.so" for name in _LIBRARIES}
+        linked = sorted(required.union(self.libraries.glob("libggml*.so")))
         headers = sorted(path for folder in _INCLUDES for path in (self.root / folder).glob("*.h"))
         digest = hashlib.sha256()
         for path in (*sorted(SHIM.iterdir()), *headers):
@@ -121,9 +123,13 @@ def _find_libraries(build: Path) -> Path:
 
 
 def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        if shutil.which(command[0]):
-            return command
-    problem = f"CXX names {chosen[0]}, which was not found" if chosen else "none of c++, g++ and clang++ is on PATH"
+    if chosen := shlex.split(os.environ.get("CXX", "")):
+        if shutil.which(chosen[0]):
+            return chosen
+        problem = f"CXX names {chosen[0]}, which was not found"
+    else:
+        for name in ("c++", "g++", "clang++"):
+            if shutil.which(name):
+                return [name]
+        problem = "none of c++, g++ and clang++ is on PATH"
     raise OmniError(f"the omni backend needs a C++ compiler once, for its shim: {problem}")

@@ -26,7 +26,9 @@ _log = logging.getLogger(__name__)
 _loading = threading.local()
 
 
-class _Floats(ctypes.Structure):
+class _FloatArray(ctypes.Structure):
+    """A numpy array as the shim takes it."""
+
     _fields_ = (("data", c_void_p), ("shape", ctypes.c_int64 * 4))
     dtype: ClassVar[type] = np.float32
 
@@ -37,7 +39,7 @@ class _Floats(ctypes.Structure):
         return cls(array.ctypes.data, (1,) * (4 - array.ndim) + array.shape)
 
 
-class _Ints(_Floats):
+class _IntArray(_FloatArray):
     dtype = np.int32
 
 
@@ -47,34 +49,37 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "start": (_Log, POINTER(c_char_p)),
     "close": (c_void_p,),
     "vision_open": _OPEN,
-    "vision_encode": (c_void_p, _Floats, _Floats),
+    "vision_encode": (c_void_p, _FloatArray, _FloatArray),
     "audio_open": _OPEN,
-    "audio_encode": (c_void_p, _Floats, _Floats),
+    "audio_encode": (c_void_p, _FloatArray, _FloatArray),
     "audio_reset": (c_void_p,),
     "decoder_open": (*_OPEN, *[c_int] * 5),
-    "decoder_tokenize": (c_void_p, c_char_p, c_int, _Ints, POINTER(c_int)),
-    "decoder_feed": (c_void_p, _Floats, c_int, c_int),
-    "decoder_logits": (c_void_p, _Floats),
-    "decoder_hidden": (c_void_p, _Floats),
+    "decoder_tokenize": (c_void_p, c_char_p, c_int, _IntArray, POINTER(c_int)),
+    "decoder_feed": (c_void_p, _FloatArray, c_int, c_int),
+    "decoder_logits": (c_void_p, _FloatArray),
+    "decoder_hidden": (c_void_p, _FloatArray),
     "decoder_forget": (c_void_p, c_int, c_int),
     "decoder_reset": (c_void_p,),
     "flow_open": (*_OPEN, c_char_p, c_char_p),
-    "flow_voice": (c_void_p, c_int, *[_Floats] * 5),
-    "flow_run": (c_void_p, _Ints, _Floats, c_int, _Floats),
+    "flow_voice": (c_void_p, c_int, *[_FloatArray] * 5),
+    "flow_run": (c_void_p, _IntArray, _FloatArray, c_int, _FloatArray),
     "flow_reset": (c_void_p,),
     "vocoder_open": _OPEN,
-    "vocoder_run": (c_void_p, *[_Floats] * 4),
+    "vocoder_run": (c_void_p, *[_FloatArray] * 4),
 }
 
 
 @_Log  # type: ignore[untyped-decorator]
 def _on_log(text: bytes) -> None:
-    if (line := text.decode(errors="replace").strip()).strip("."):
+    line = text.decode(errors="replace").strip()
+    if line.strip("."):  # not the dots that show a load's progress
         _log.debug("%s", line)
         getattr(_loading, "log", []).append(line)
 
 
 class Library:
+    """The loaded shim, and the devices that its ggml has found."""
+
     def __init__(self, build: Build, shim: Path) -> None:
         self._build = build
         claim_ggml(build.libraries)
@@ -87,7 +92,8 @@ class Library:
             raise OmniError(f"cannot load the build in {build.libraries}: {error}{advice}") from None
         self._functions = {name: getattr(native, f"op_{name}") for name in SIGNATURES}
         for name, function in self._functions.items():
-            function.argtypes, function.restype = SIGNATURES[name], c_char_p
+            function.argtypes = SIGNATURES[name]
+            function.restype = c_char_p
 
         facts = c_char_p()
         self.call("start", _on_log, byref(facts))
@@ -118,7 +124,9 @@ class ShimObject:
     """One of the shim's objects. Close it on the thread that opened it."""
 
     def __init__(self, library: Library, kind: str, placement: Placement, path: Path, *more: object) -> None:
-        self._library, self._kind, self._handle = library, kind, c_void_p()
+        self._library = library
+        self._kind = kind
+        self._handle = c_void_p()
         device = library.device(placement)
         self._load_log: list[str] = []
         _loading.log = self._load_log

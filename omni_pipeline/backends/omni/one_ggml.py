@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from pathlib import Path
 
-from omni_pipeline.errors import OmniError
+import psutil
 
-_MAPS = Path("/proc/self/maps")
+from omni_pipeline.errors import OmniError
 
 
 class _RefuseLlamaCpp:
@@ -21,10 +20,11 @@ class _RefuseLlamaCpp:
 
 
 def claim_ggml(libraries: Path) -> None:
-    """Call this before loading the ggml in that folder."""
+    """Refuse any ggml but the one in that folder, now and later. Call this before loading it."""
     own = (libraries / "libggml-base.so").resolve()
-    for path in re.findall(r" (/.*/libggml-base\.so[.0-9]*)$", _MAPS.read_text(errors="surrogateescape"), re.M):
-        if Path(path) != own:
+    for mapped in psutil.Process().memory_maps():
+        path = Path(mapped.path)
+        if path.name.startswith("libggml-base.so") and path != own:
             raise OmniError(f"this process has loaded another ggml ({path}): llama.cpp-omni needs a process of its own")
     if _RefuseLlamaCpp not in sys.meta_path:
         sys.meta_path.insert(0, _RefuseLlamaCpp)

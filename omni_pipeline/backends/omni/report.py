@@ -50,8 +50,9 @@ def _devices(build: Build, shim: Path) -> dict[str, str]:
         raise OmniError(f"the build in {build.libraries} did not load within {_PATIENCE_S} s") from None
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or ["no message"])[-1]
-        crash = f"the build in {build.libraries} died of signal {-done.returncode} as it loaded: {cause}"
-        raise OmniError(crash if done.returncode < 0 else cause)
+        if done.returncode < 0:
+            cause = f"the build in {build.libraries} died of signal {-done.returncode} as it loaded: {cause}"
+        raise OmniError(cause)
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 

@@ -16,7 +16,10 @@ from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.weights.gguf_file import GgufFile
 
 # llama.cpp-omni has the official model's sizes written into it, and aborts the process on any others.
-_WIDTH, _BLOCKS, _HEADS, _ENCODER_LAYERS = 512, 16, 8, 10
+_WIDTH = 512
+_BLOCKS = 16
+_HEADS = 8
+_ENCODER_LAYERS = 10
 _ENTRY = 2 * _WIDTH // _HEADS  # a head's key and value
 
 
@@ -49,7 +52,7 @@ class OmniFlow(ShimObject):
         self._fresh = True
 
     def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
-        """Its graphs have one length, so a short window is filled up with silence and its mel is cut."""
+        """The window's mel. The graphs have one length, so a short window is filled with silence and its mel cut."""
         ((seat, codes, noise, final),) = windows
         require_only_seat(seat)
         frames = mel_frames(len(codes), final)
@@ -79,7 +82,7 @@ class OmniVocoder(ShimObject):
         super().__init__(library, "vocoder", placement, file.path)
 
     def run(self, mel: Floats, noise: Floats, source_tail: Floats) -> tuple[Floats, Floats]:
-        """Its source signal has no noise, so `noise` goes unused."""
+        """The waveform and its source signal. The build adds no noise to that, so `noise` goes unused."""
         wave, source = np.empty((2, mel.shape[1] * FRAME_SAMPLES), np.float32)
         self._call("run", np.ascontiguousarray(mel, np.float32), np.ascontiguousarray(source_tail), wave, source)
         return wave, source
