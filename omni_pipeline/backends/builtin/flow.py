@@ -26,13 +26,13 @@ class _SeatedFlow:
     """The weights and the seats. With fixed shapes every window is padded to `most_codes`, so one graph serves all."""
 
     def __init__(
-        self, bundle: Bundle, target: Target, steps: int, voice: Voice[Floats], seats: int, most_codes: int
+        self, encoder: TokenEncoder, dit: Dit, target: Target, voice: Voice[Floats], seats: int, most_codes: int
     ) -> None:
         self._target = target
         self._most_codes = most_codes
-        self._encoder = TokenEncoder(bundle, target)
-        self._dit = Dit(bundle, target, steps)
-        self.seats = FlowSeats(self._encoder, self._dit, target, _upload(voice, target), seats, most_codes)
+        self._encoder = encoder
+        self._dit = dit
+        self.seats = FlowSeats(encoder, dit, target, _upload(voice, target), seats, most_codes)
         self.compute = DeviceFunction(self._compute, target)
 
     def arguments(self, seat: int, codes: Sequence[int], noise: Floats) -> tuple[Any, ...]:
@@ -54,8 +54,10 @@ class TorchFlow:
         self._bundle = bundle
         self._target = target
         self._files = [bundle["prompt_cache"]] * seats  # each seat's voice
+        encoder = TokenEncoder(bundle, target)
+        dit = Dit(bundle, target, bundle.ode_steps)  # before the voice, whose size would add to the load's peak
         voice = voice_tensors(bundle, bundle["prompt_cache"], bundle.ode_steps)
-        self._flow = _SeatedFlow(bundle, target, bundle.ode_steps, voice, seats, WINDOW_CODES)
+        self._flow = _SeatedFlow(encoder, dit, target, voice, seats, WINDOW_CODES)
         self._capture(voice.frames)
 
     def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
@@ -99,6 +101,8 @@ def prompt_state(
     """A new prompt cache: the state after one window of N + 3 codes, with mel and noise [80, 2 N]."""
     empty = Voice(*(np.zeros(shape, np.float32) for shape in voice_shapes(bundle, steps, frames=0)))
     most_codes = len(codes) - LOOK_AHEAD
-    flow = _SeatedFlow(bundle, target, steps, empty._replace(spk_cb=speaker), seats=1, most_codes=most_codes)
+    encoder = TokenEncoder(bundle, target)
+    dit = Dit(bundle, target, steps)
+    flow = _SeatedFlow(encoder, dit, target, empty._replace(spk_cb=speaker), seats=1, most_codes=most_codes)
     flow.compute(*flow.arguments(0, codes, noise), mel.T.copy())
     return Voice(*map(to_numpy, flow.seats.as_voice(0, mel.shape[1])))
