@@ -129,9 +129,9 @@ def test_git_ignores_a_tree_in_the_default_place_but_not_our_readme(tmp_path):
     assert seen.split() == [".gitignore", "third_party/llama.cpp-omni/README.md"]
 
 
-def test_a_report_is_due_only_for_a_build_that_is_wanted_or_present(tree, tmp_path, monkeypatch):
+def test_a_report_is_due_only_for_a_build_that_is_named_or_present(tree, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "DEFAULT_ROOT", tmp_path)
     assert not has_build(Settings())
-    assert has_build(Settings(backend="omni"))
+    assert has_build(Settings(omni_root=tree))
     monkeypatch.setattr(build, "DEFAULT_ROOT", tree)
     assert has_build(Settings())
