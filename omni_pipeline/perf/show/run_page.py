@@ -142,12 +142,11 @@ def _upstream(up: Upstream, say: Wording) -> Iterator[PageBlock]:
 
 
 def _speed(analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
-    pooled = analysis.pooled
-    if pooled or analysis.compute_rtf:
+    if analysis.pooled or analysis.compute_rtf:
         yield Heading(say("speed"))
     if analysis.compute_rtf:
         yield Paragraph(say("compute_line", rtf=analysis.compute_rtf, speech_s=analysis.report.speech_s))
-    if pooled:
+    if pooled := analysis.pooled:
         yield Paragraph(say("pooled_line", rtf=pooled.rtf, scored=len(pooled.scored), count=len(pooled.frames)))
     if total := sum(analysis.stage_rtf.values()):
         rows = [(stage, number(share, 4), f"{share / total:.0%}") for stage, share in analysis.stage_rtf.items()]
