@@ -88,9 +88,9 @@ def test_the_map_stands_in_when_info_fails(doctor, fake_smi, name):
 
 
 @pytest.mark.parametrize("name", TOPOS)
-def test_cpus_come_from_sysfs_or_the_topology_and_are_those_allowed(doctor, fake_smi, name):
+def test_cpus_come_from_sysfs_or_the_topology_and_are_those_allowed(doctor, fake_smi, tiny, name):
     fake_smi(info="info-910b3-8card-24.1.rc1.txt", topo=name)
-    devices, findings = doctor()
+    devices, findings = doctor("-m", tiny)
     assert (devices[0]["cpus"], devices[0]["near_cpus"]) == (list(range(144, 160)), list(range(144, 168)))
     assert devices[2]["cpus"] == (TOPOS[name] and list(range(96, 120)))
     assert re.search("ok NUMA: NUMA node 6.*vocoder: cpu x12 on CPUs 144-155", findings)
@@ -226,3 +226,12 @@ def test_one_wrong_row_or_value_is_the_error():
     assert worst_error(got, wanted) == (0.5, "a")
     got["b"][0] = np.nan
     assert worst_error(got, wanted) == (np.inf, "b")
+
+
+def test_it_examines_the_model_that_would_run(cli, tiny, tmp_path):
+    assert "vad" in cli("doctor", "--device", "cpu")[1]
+    voice = ("--voice", tmp_path / "absent.gguf")
+    code, text, _ = cli("doctor", "--device", "cpu", "-m", tiny, *voice)
+    assert code and "absent.gguf" in text and "vpm" in text
+    code, text, _ = cli("doctor", "--device", "cpu", "-m", tiny, "--backend", "omni")
+    assert code and "llama.cpp-omni" in text

@@ -12,8 +12,8 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.files import replacing
 from omni_pipeline.media.recording import read_voice
-from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
+from omni_pipeline.recipes import require_minicpm
 from omni_pipeline.settings.loading import Choice
 from omni_pipeline.voices.making import LONGEST_CLIP_S, SHORTEST_CLIP_S, clip_problem, make_voice
 from omni_pipeline.voices.models import download_models, find_models
@@ -33,8 +33,7 @@ def run(args: argparse.Namespace) -> int:
         args.choices = [*args.choices, Choice("ode_steps", args.ode_steps, "--ode-steps")]
     settings = read_settings(args)
     output = args.output or Path(f"{args.clip.stem}.voice.gguf")
-    if settings.model is None:
-        raise OmniError("a voice is made with MiniCPM-o's flow: pass -m")
+    bundle = require_minicpm(settings, "making a voice").bundle
     if output.is_dir():
         raise OmniError(f"{output} exists; name another file with -o")
     if output.exists() and not args.force:
@@ -44,7 +43,6 @@ def run(args: argparse.Namespace) -> int:
     clip = read_voice(args.clip), read_voice(args.clip, OUTPUT_RATE)
     if problem := clip_problem(clip[0]):
         raise OmniError(f"{args.clip}: {problem}")
-    bundle = Bundle(settings.model)
     bundle.check_flow()
     steps = settings.ode_steps or bundle.ode_steps
     threads = place(settings, ["flow"])["flow"].threads

@@ -16,7 +16,7 @@ def find_model(settings: Settings) -> Model:
     if settings.model is None:
         return Lite(settings)
     bundle = Bundle(settings.model, settings.voice)
-    return TextModel(settings, bundle.llm) if bundle.text_only else Minicpm(settings, bundle)
+    return TextModel(settings, bundle) if bundle.text_only else Minicpm(settings, bundle)
 
 
 def require_minicpm(settings: Settings, purpose: str) -> Minicpm:

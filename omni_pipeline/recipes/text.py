@@ -16,6 +16,7 @@ from omni_pipeline.llm.layout import Layout, plain_instruction, text_entries
 from omni_pipeline.llm.module import LanguageModule
 from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.llm.template import ChatTemplate, TemplateLayout
+from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.recipes.recipe import Recipe, describe_size, llm_to_load
@@ -29,9 +30,10 @@ class TextModel(Model):
     name = "text"
     sources: ClassVar[Mapping[str, tuple[str, ...]]] = {"llm": ()}
 
-    def __init__(self, settings: Settings, file: GgufFile) -> None:
+    def __init__(self, settings: Settings, bundle: Bundle) -> None:
         super().__init__(settings.changed({"vision": False, "speech": False}))
-        self.file = file
+        self.bundle = bundle  # of which only the LLM exists
+        self.file = bundle.llm
 
     def not_minicpm(self) -> OmniError:
         return self.file.error("a text-only model, not MiniCPM-o 4.5's LLM; `omni-pipeline serve` chats with it")

@@ -14,6 +14,9 @@ from omni_pipeline.devices.ascend.smi import Usage
 from omni_pipeline.devices.ggml import check_loadable, offloaded
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.recipes.minicpm import Minicpm
+from omni_pipeline.recipes.model import Model
+from omni_pipeline.recipes.text import TextModel
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -27,22 +30,26 @@ _TORCH_FILES = {
 _LESS = "stop other work, or lower -c, or pass --no-vision"
 
 
-def check_model(settings: Settings, devices: Mapping[str, str], needs: dict[str, float]) -> Iterator[Finding]:
+def check_model(model: Model, devices: Mapping[str, str], needs: dict[str, float]) -> Finding:
     """Adds to `needs` the bytes of weights and caches on each device."""
-    if settings.model is None:
-        yield ok("model", "none named, so `lite` would run; -m checks MiniCPM-o's files")
-        return
+    if not isinstance(model, Minicpm | TextModel):
+        return ok("model", "none named, so `lite` would run; -m checks MiniCPM-o's files")
+    settings, bundle = model.settings, model.bundle
     try:
-        bundle = Bundle(settings.model)
-        bundle.check(vision=settings.vision, speech=settings.speech, ode_steps=settings.ode_steps)
+        model.check()
         check_loadable(bundle.llm, devices["llm"], settings.gpu_layers, settings.flash_attention, settings.kv_cache)
         for device, size in _sizes(bundle, settings, devices):
             needs[device] = needs.get(device, 0) + size
     except OmniError as fault:
-        yield error("model", str(fault), "`omni-pipeline download` fetches the F16 release, and resumes")
-    else:
-        kinds = sorted({bundle.llm.tensors[name].kind.name for name in offloaded(bundle.llm, -1)})
-        yield ok("model", f"{bundle.llm_path} ({', '.join(kinds)}) and the files beside it are whole, and match")
+        return model_fault(fault)
+    kinds = ", ".join(sorted({bundle.llm.tensors[name].kind.name for name in offloaded(bundle.llm, -1)}))
+    if isinstance(model, TextModel):
+        return ok("model", f"{bundle.llm_path} ({kinds}) is whole, and is a text-only model")
+    return ok("model", f"{bundle.llm_path} ({kinds}) and the files beside it are whole, and match")
+
+
+def model_fault(fault: OmniError) -> Finding:
+    return error("model", str(fault), "`omni-pipeline download` fetches the F16 release, and resumes")
 
 
 def check_host_memory(needed: float, sysfs: Path) -> Iterator[Finding]:

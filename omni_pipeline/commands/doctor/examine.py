@@ -12,11 +12,22 @@ from omni_pipeline.commands.doctor.hardware import Hardware
 from omni_pipeline.devices.cards import find_card
 from omni_pipeline.devices.placing import arrange, device_asked
 from omni_pipeline.errors import OmniError
+from omni_pipeline.minicpm.bundle import LLM_FILE, Bundle
+from omni_pipeline.recipes import find_model
+from omni_pipeline.recipes.minicpm import Minicpm
+from omni_pipeline.recipes.model import Model
 from omni_pipeline.settings import Settings
 
 
 def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Finding]:
-    devices = _meant_devices(settings, hardware)
+    fault = None
+    try:
+        model = find_model(settings)
+    except OmniError as unusable:  # the host is still worth examining, for the stages of MiniCPM-o
+        model = Minicpm(settings, Bundle(Path(LLM_FILE)))
+        fault = unusable
+    settings = model.settings
+    devices = _meant_devices(model, hardware)
     builtin = {stage: device for stage, device in devices.items() if backend_of(settings, stage) == "builtin"}
     cards = sorted(set(devices.values()) - {"cpu"})
     npus = [card for card in cards if card.startswith("npu")]
@@ -38,7 +49,7 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
     yield from software.check_omni(settings, needed=len(builtin) < len(devices))
 
     needs: dict[str, float] = {}
-    yield from capacity.check_model(settings, devices, needs)
+    yield capacity.model_fault(fault) if fault else capacity.check_model(model, devices, needs)
     yield _check_numa(settings, devices, sysfs)
     yield from capacity.check_host_memory(needs.get("cpu", 0), sysfs)
     for device in cards:
@@ -46,14 +57,13 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
             yield from capacity.check_device_memory(device, needs.get(device, 0), card.usage())
 
 
-def _meant_devices(settings: Settings, hardware: Hardware) -> dict[str, str]:
+def _meant_devices(model: Model, hardware: Hardware) -> dict[str, str]:
     """Where each stage would run if all were well: `auto` is the card that is fitted, usable or not."""
-    stages = ["vpm"] * settings.vision + ["apm", "llm"] + ["tts", "flow", "vocoder"] * settings.speech
     fitted = hardware.fitted_kind()
     kinds = {"auto": fitted or "cpu", "gpu": fitted or "cuda"}
     devices = {}
-    for stage in stages:
-        kind, _, index = device_asked(settings, stage).partition(":")
+    for stage in model.stages:
+        kind, _, index = device_asked(model.settings, stage).partition(":")
         kind = kinds.get(kind, kind)
         devices[stage] = kind if kind == "cpu" else f"{kind}:{int(index or 0)}"
     return devices
