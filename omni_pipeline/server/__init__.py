@@ -1,1 +1,1 @@
-"""The server. `host.py` and `session.py` hold the engine and its one conversation; the rest put them on a wire."""
+"""The server. `host.py` lends the engine, `live.py` runs a conversation on it, and the folders are protocols."""

@@ -46,7 +46,8 @@ class Access:
         raise RequestError(403, f"{name} is outside the folders that clients may use; --allow-path adds one")
 
     def check(self, connection: HTTPConnection) -> None:
-        host, origin = connection.headers.get("host", "localhost"), connection.headers.get("origin")
+        host = connection.headers.get("host", "localhost")
+        origin = connection.headers.get("origin")
         # A page can point a name of its own at this machine, so only an address or localhost proves anything.
         listed = any(urlsplit(each).netloc == host for each in self.origins)
         direct = _is_address(host)
@@ -79,7 +80,7 @@ def _is_address(netloc: str) -> bool:
 
 
 def _token_of(connection: HTTPConnection) -> bytes:
-    """Browsers cannot put a header on a WebSocket, and the Demo's worker can only put a password in its URL."""
+    """The token from a bearer header, from a password (the Demo's worker) or from the query (a page's WebSocket)."""
     scheme, _, value = connection.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return value.strip().encode("latin-1")
@@ -93,7 +94,8 @@ class Guard:
     """Applies an `Access` to every route, those of routers that are added later included."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":

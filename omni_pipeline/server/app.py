@@ -16,8 +16,8 @@ from starlette.staticfiles import StaticFiles
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import Access, Guard
-from omni_pipeline.server.demo.routes import backend_router
-from omni_pipeline.server.errors import RequestError, error_body, error_response
+from omni_pipeline.server.demo.routes import demo_router
+from omni_pipeline.server.errors import RequestError, error_response, message_of
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.openai.routes import openai_router
 from omni_pipeline.server.stream.routes import stream_router
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
-    """`files` adds /v1/stream/*, whose clients share a file system with this one process."""
+    """The application over one host. `files` adds /v1/stream/*, whose clients share this process's file system."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -41,7 +41,7 @@ def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
     app.add_middleware(Guard, access=access)
     for kind in (OmniError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.include_router(backend_router(host))
+    app.include_router(demo_router(host))
     app.include_router(openai_router(host))
     if files:
         app.include_router(stream_router(host, access))
@@ -69,5 +69,5 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return error_response(RequestError(error.status_code, f"{request.method} {request.url.path}: {error.detail}"))
     # The judge and Comni carry on after a refused prefill or decode, so the log may be the only sign.
-    _log.warning("refused %s: %s", request.url.path, error_body(error)["message"])
+    _log.warning("refused %s: %s", request.url.path, message_of(error))
     return error_response(error)

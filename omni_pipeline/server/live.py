@@ -9,30 +9,15 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from omni_pipeline import (
-    Chat,
-    Conversation,
-    Decision,
-    Dropped,
-    Event,
-    Finished,
-    Frame,
-    Interrupted,
-    Message,
-    Speech,
-    Text,
-)
+from omni_pipeline import Chat, Conversation, Event, Interrupted
 from omni_pipeline.errors import StageError
+from omni_pipeline.events import Decision, Dropped, Finished, Frame, Message, Speech, Text
 from omni_pipeline.perf.report import Record
 from omni_pipeline.recorder.ledger import Ledger
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.server.metrics import Metrics
 
 _SPEECH_STAGES = ("tts", "flow", "vocoder")
-
-
-def _totals() -> defaultdict[str, float]:
-    return defaultdict(float)
 
 
 @dataclass(frozen=True)
@@ -47,21 +32,24 @@ class Update:
 
 
 class Live:
-    """Made by `Session.begin`. One task reads `updates` while others `push`, `ask` or `interrupt`."""
+    """A conversation from `Lease.begin`. One task reads `updates` while others `push`, `ask` or `interrupt`."""
 
     conversation: Conversation | Chat
 
     def __init__(self, frame_samples: int, metrics: Metrics, failed: Callable[[StageError], None]):
-        self._frame_samples, self._metrics, self._failed = frame_samples, metrics, failed
+        self._frame_samples = frame_samples
+        self._metrics = metrics
+        self._failed = failed
         self._spans: deque[Span] = deque()
         self._ledger = Ledger()
-        self._unreported: dict[int, defaultdict[str, float]] = {}  # by frame, since the encoders run ahead
-        self._speech_ms = _totals()
+        self._unreported: list[Span] = []  # compute that waits for its frame's answer: the encoders run ahead
+        self._speaking: list[Span] = []  # compute that waits for the next speech
         self._inputs: deque[tuple[int, float]] = deque()  # not answered yet: each one's last frame, and its time
-        self._samples = self._asks = 0
+        self._samples = 0
         self._silenced = 0  # up to this frame, no speech follows a decision to speak
         self._cutting = False
         self.dropped: Counter[str] = Counter()  # frames and pictures
+        self.asks = 0
         self.positions = 0
         self.closed = False
 
@@ -70,8 +58,11 @@ class Live:
         """Whole frames pushed so far."""
         return self._samples // self._frame_samples
 
+    def queue_fill(self) -> dict[str, int]:
+        return {} if self.closed else self.conversation.queue_fill()
+
     def observe(self, span: Span) -> None:
-        """Called on the stages' threads."""
+        """Note a span. This is called on the stages' threads."""
         self._spans.append(span)
 
     async def push(self, frame: Frame, *, live: bool = False) -> None:
@@ -86,17 +77,17 @@ class Live:
     async def ask(self, messages: Sequence[Message], **limits: Any) -> int:
         """As `Chat.ask`. A refusal leaves the conversation as it was."""
         assert isinstance(self.conversation, Chat)
-        self._asks += 1
-        self._inputs.append((self._asks, time.monotonic()))
+        self.asks += 1
+        self._inputs.append((self.asks, time.monotonic()))
         try:
             return await asyncio.to_thread(self.conversation.ask, messages, **limits)
         except Exception:
-            self._asks -= 1
+            self.asks -= 1
             self._inputs.pop()
             raise
 
     def interrupt(self) -> None:
-        """From now on `updates` gives no speech that was made before."""
+        """End the turn. From now on `updates` gives no speech that was made before."""
         self._cutting = True
         self.conversation.interrupt()
 
@@ -105,7 +96,7 @@ class Live:
         self.conversation.close()
 
     async def updates(self) -> AsyncIterator[Update]:
-        """Until `close`. Raises the failure that ended the conversation, if one did."""
+        """Each event until `close`. Raises the failure that ended the conversation, if one did."""
         events = self.conversation.events()
         try:
             while (event := await asyncio.to_thread(next, events, None)) and not self.closed:
@@ -119,12 +110,15 @@ class Live:
         records = self._take_spans()
         if isinstance(event, Speech):
             self._metrics.speech.inc(len(event.samples) / event.rate)
-            ms, self._speech_ms = self._speech_ms, _totals()
-            return Update(event, dict(ms), [*records, self._ledger.speech(event, self._ledger.samples_made)[1]])
+            _, record = self._ledger.speech(event, self._ledger.samples_made)
+            ms = _ms_by_stage(self._speaking)
+            self._speaking.clear()
+            return Update(event, ms, [*records, record])
         if isinstance(event, Dropped):
             return Update(event, records=records, answered_ms=self._drop(event))
         if isinstance(event, Interrupted):
-            self._cutting, self._silenced = False, max(self._silenced, event.frame)
+            self._cutting = False
+            self._silenced = max(self._silenced, event.frame)
             self._metrics.interruptions.inc()
         elif isinstance(event, Finished):
             self.positions = event.prompt_tokens + event.reply_tokens
@@ -138,11 +132,9 @@ class Live:
             return Update(event, records=records)
         seconds = time.monotonic() - self._inputs.popleft()[1]
         self._metrics.step.observe(seconds)
-        ms = _totals()
-        for frame in [frame for frame in self._unreported if frame <= event.frame]:
-            for name, each in self._unreported.pop(frame).items():
-                ms[name] += each
-        return Update(event, dict(ms), records, 1000 * seconds)
+        ms = _ms_by_stage([span for span in self._unreported if span.frame <= event.frame])
+        self._unreported = [span for span in self._unreported if span.frame > event.frame]
+        return Update(event, ms, records, answered_ms=1000 * seconds)
 
     def _drop(self, event: Dropped) -> float | None:
         """Count it. An input whose last frame is lost gets no Decision, so this is its answer."""
@@ -163,8 +155,13 @@ class Live:
             if span.stage in _SPEECH_STAGES and (record := self._ledger.span(span)):
                 records.append(record)
             if span.kind == "compute":
-                totals = self._speech_ms
-                if span.stage not in _SPEECH_STAGES:
-                    totals = self._unreported.setdefault(span.frame, _totals())
-                totals["prefill" if span.label == "prefill" else span.stage] += span.ms
+                waiting = self._speaking if span.stage in _SPEECH_STAGES else self._unreported
+                waiting.append(span)
         return records
+
+
+def _ms_by_stage(spans: list[Span]) -> dict[str, float]:
+    ms: defaultdict[str, float] = defaultdict(float)
+    for span in spans:
+        ms["prefill" if span.label == "prefill" else span.stage] += span.ms
+    return dict(ms)

@@ -76,7 +76,7 @@ def uploaded(text: str, what: str) -> Iterator[Path]:
 
 
 class PixelBudget:
-    """Small files can hold huge pictures, so what one input decodes to is limited too."""
+    """A limit on the pixels that one input decodes to, since small files can hold huge pictures."""
 
     def __init__(self) -> None:
         self._left = MOST_PIXELS

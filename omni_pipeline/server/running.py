@@ -21,29 +21,28 @@ _DRAIN_S = 1  # for replies under way, once the server stops
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """Before the models load, so that a port in use costs no time. It can be reused at once after a restart."""
+    """Take the port, before the models load, so that one in use costs no time. A restart can reuse it at once."""
     try:
         return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except (OSError, OverflowError) as error:
-        cause = os.strerror(number) if (number := getattr(error, "errno", None) or 0) > 0 else error
+        number = getattr(error, "errno", None) or 0  # negative for a name that cannot be resolved
+        cause = os.strerror(number) if number > 0 else error
         raise OmniError(f"cannot listen on {address} port {port}: {cause}") from None
 
 
 async def serve(app: FastAPI, host: Host, listener: socket.socket) -> None:
     """Return after SIGTERM or SIGINT, or when the engine has died."""
-    server = _Server(
-        uvicorn.Config(
-            app,
-            log_level="error",
-            access_log=False,  # a URL can hold the token
-            proxy_headers=False,
-            timeout_keep_alive=75,  # longer than clients keep a connection, or they may reuse one as it closes
-            timeout_graceful_shutdown=_DRAIN_S,
-            ws_max_size=MAX_MESSAGE_BYTES,
-            ws_per_message_deflate=False,  # the CPUs belong to the stages
-        )
+    config = uvicorn.Config(
+        app,
+        log_level="error",
+        access_log=False,  # a URL can hold the token
+        proxy_headers=False,
+        timeout_keep_alive=75,  # longer than clients keep a connection, or they may reuse one as it closes
+        timeout_graceful_shutdown=_DRAIN_S,
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,  # the CPUs belong to the stages
     )
-
+    server = _Server(config)
     loop = asyncio.get_running_loop()
 
     def stop() -> None:
@@ -60,5 +59,5 @@ async def serve(app: FastAPI, host: Host, listener: socket.socket) -> None:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """We take them ourselves, to tell the client before uvicorn drops its socket."""
+        """Leave the signals to `serve`, which must tell the client before uvicorn drops its socket."""
         yield

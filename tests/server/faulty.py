@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omni_pipeline.commands import main
 from omni_pipeline.runtime.pipeline import Pipeline
-from omni_pipeline.server.demo import link
+from omni_pipeline.server.demo import socket
 
 
 def with_faults(name, process):
@@ -41,5 +41,5 @@ def faulty_stage(name, new_stage, *arguments):
 
 if __name__ == "__main__":
     Pipeline.open = open_with_faults
-    link.MAX_BACKLOG_BYTES = 4 * 2**20
+    socket.MAX_BACKLOG_BYTES = 4 * 2**20
     sys.exit(main())

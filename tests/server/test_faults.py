@@ -3,10 +3,11 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partialmethod
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import loud, quiet
 from serving import Server, events_of, said, until
@@ -16,7 +17,7 @@ from websockets.exceptions import ConnectionClosed
 from omni_pipeline import Frame, Options, Settings, open_engine
 from omni_pipeline.minicpm.input_stages import ApmStage
 from omni_pipeline.runtime.watchdog import Pulse
-from omni_pipeline.server.demo import link
+from omni_pipeline.server import wire
 from omni_pipeline.server.host import Host
 
 AT_ONCE = {"force_listen_count": 0}
@@ -131,14 +132,15 @@ def test_a_client_that_never_reads_counts_as_gone(monkeypatch):
         async def send_text(self, _):
             await asyncio.Event().wait()
 
-    monkeypatch.setattr(link, "SEND_S", 0)
+    monkeypatch.setattr(wire, "SEND_S", 0)
     with pytest.raises(WebSocketDisconnect):
-        asyncio.run(link.Link(Full()).send("session.created"))
+        asyncio.run(wire.send_json(Full(), {"type": "session.created"}))
 
 
 def test_conversations_leave_no_threads_or_descriptors_behind(server):
     def held():
-        return [len(list(Path(f"/proc/{server.process.pid}/{what}").iterdir())) for what in ("task", "fd")]
+        process = psutil.Process(server.process.pid)
+        return process.num_threads(), process.num_fds()
 
     talks(server)
     before = held()
@@ -166,8 +168,8 @@ def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny, mon
         engine = open_engine(Settings(model=tiny, vision=False, speech=False))
         host, stuck, release = Host(lambda: engine), threading.Event(), threading.Event()
         host.open()
-        with await host.claim(60) as session:
-            live = await session.begin(Options())
+        with closing(await host.claim(60)) as lease:
+            live = await lease.begin(Options())
             monkeypatch.setattr(ApmStage, "process", lambda *_: stuck.set() or iter(release.wait, True))
             await live.push(Frame(quiet(1)))
             await asyncio.to_thread(stuck.wait)

@@ -17,9 +17,9 @@ from omni_pipeline import Decision, Dropped, OmniError, Options
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.demo import messages
 from omni_pipeline.server.demo.order import Order
-from omni_pipeline.server.errors import parse
 from omni_pipeline.server.live import Update
 from omni_pipeline.server.stream import requests
+from omni_pipeline.server.wire import parse
 
 
 def test_a_client_of_a_slow_server_is_told_and_every_input_is_answered(tiny, tmp_path):
@@ -66,7 +66,7 @@ def names(model):
         )
 
 
-PARTS = [messages.Config, messages.Part, messages.Turn, messages.Generation]
+PARTS = [messages.InitConfig, messages.DemoPart, messages.DemoMessage, messages.Generation]
 LEAVES = [
     None,
     True,
@@ -96,11 +96,11 @@ VALUES = st.recursive(
 )
 QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
 USES = {
-    messages.Init: ({}, lambda body, _: body.options()),
-    messages.Step: ({"audio": LEAVES[-1]}, lambda body, _: body.frame(sees=True)),
-    messages.Question: (QUESTION, lambda body, _: body.read(Options(), sees=True)),
-    requests.Init: ({"media_type": 2}, lambda body, access: requests.Setup().changed(body, access).options()),
-    requests.Update: ({}, lambda body, access: requests.Setup().changed(body, access).options()),
+    messages.SessionInit: ({}, lambda body, _: body.options()),
+    messages.DuplexInput: ({"audio": LEAVES[-1]}, lambda body, _: body.frame(sees=True)),
+    messages.ChatInput: (QUESTION, lambda body, _: body.read(Options(), sees=True)),
+    requests.OmniInit: ({"media_type": 2}, lambda body, access: requests.Setup().changed(body, access).options()),
+    requests.SessionConfig: ({}, lambda body, access: requests.Setup().changed(body, access).options()),
     requests.Decode: ({}, lambda body, _: body.settings()),
 }
 

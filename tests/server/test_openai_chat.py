@@ -129,7 +129,7 @@ def test_a_stop_string_ends_the_text(server):
 @given(st.lists(st.text("ab", max_size=3)), st.text("ab", min_size=1, max_size=4))
 def test_a_stop_string_is_found_across_any_pieces(pieces, stop):
     stops = StopFilter([stop])
-    passed = "".join([*(stops.add(piece, False) for piece in pieces), stops.add("", True)])
+    passed = "".join([*(stops.add(piece, final=False) for piece in pieces), stops.add("", final=True)])
     assert passed == "".join(pieces).partition(stop)[0]
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -40,6 +41,14 @@ def browse(server, microphone):
     assert not faults
 
 
+def test_the_page_and_its_files_are_served(server):
+    page = server.http.get("/")
+    assert "frame-ancestors 'none'" in page.headers["Content-Security-Policy"]
+    names = re.findall(r'"(/?page/[^"]+)"', page.text)
+    assert {server.http.get(name).status_code for name in names} == {200}
+
+
+@pytest.mark.slow
 def test_a_newcomer_asks_and_hears_the_answer(lite_server, tmp_path):
     with browse(lite_server, write_wav(tmp_path / "ask.wav", quiet(2), read_voice(SAMPLE), quiet(2))) as (page, expect):
         page.click("#start")
@@ -52,6 +61,7 @@ def test_a_newcomer_asks_and_hears_the_answer(lite_server, tmp_path):
         expect(page.locator("#state")).to_have_text("stopped")
 
 
+@pytest.mark.slow
 def test_the_camera_is_seen_markup_stays_text_and_the_button_interrupts(server, tmp_path):
     interruptions = server.metric("omni_interruptions_total")
     with browse(server, write_wav(tmp_path / "silence.wav", quiet(1))) as (page, expect):

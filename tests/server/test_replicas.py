@@ -8,9 +8,9 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import openai
+import psutil
 import pytest
 from helpers import quiet
 from openai_client import call, client_of, france, sound, words
@@ -18,9 +18,9 @@ from serving import CHAT_REPLY, Server, until
 
 from omni_pipeline import OmniError, Settings
 from omni_pipeline.server.replicas import binding
-from omni_pipeline.server.replicas.binding import Seat, seats, share
+from omni_pipeline.server.replicas.binding import Allotment, allot, share
 
-LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
+LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 CLUSTER = """
 import sys
 from omni_pipeline.server.replicas.cluster import connect
@@ -38,29 +38,17 @@ def ray_env():
         yield {"RAY_TMPDIR": folder}
 
 
-def family(pid):
-    found = [pid]
-    for path in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            found += [each for child in path.read_text().split() for each in family(int(child))]
-    return found
-
-
-def alive(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def addresses(pids):
-    """Both ends of every TCP socket of these processes, as the kernel spells them. A listener has no far end."""
-    own = set()
-    for link in (link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")):
-        with suppress(OSError):
-            own.add(str(link.readlink()))
-    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
-    ends = [row[1 : 2 if row[3] == "0A" else 3] for row in rows if f"socket:[{row[9]}]" in own]
-    return {end.partition(":")[0] for pair in ends for end in pair}
+def addresses(processes):
+    """Both ends of every TCP socket of these processes. A listener has no far end."""
+    pids = {process.pid for process in processes}
+    own = [each for each in psutil.net_connections("tcp") if each.pid in pids]
+    return {end.ip for each in own for end in (each.laddr, each.raddr) if end}
 
 
 def replica_pids(server, number):
@@ -79,6 +67,7 @@ def complete(server, key="unused", text="Hello", **request):
         return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
+@pytest.mark.slow
 def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models, tmp_path, ray_env):
     with Server(tmp_path, "--replicas", 2, "--device", "cpu", "--token", "key", env=ray_env) as server:
         assert server.http.get("/v1/models").status_code == 401
@@ -116,12 +105,13 @@ def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models,
             assert "Madrid" in capital(b, "Spain")
             assert replica_pids(server, 1) == [second]
 
-            processes = family(server.process.pid)
-            assert second in processes
+            front = psutil.Process(server.process.pid)
+            processes = [front, *front.children(recursive=True)]
+            assert psutil.Process(second) in processes
             assert set() < addresses(processes) <= LOOPBACK
-            commands = [Path(f"/proc/{pid}/cmdline").read_text() for pid in processes if alive(pid)]
+            commands = [" ".join(process.cmdline()) for process in processes if alive(process)]
             assert not any("dashboard/dashboard.py" in command for command in commands)
-            assert b"RAY_USAGE_STATS_ENABLED=0" in Path(f"/proc/{processes[1]}/environ").read_bytes()
+            assert processes[1].environ()["RAY_USAGE_STATS_ENABLED"] == "0"
             server.process.terminate()
             assert "stopping" in b.refusal().message
         assert server.wait() == 0
@@ -129,6 +119,7 @@ def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models,
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_replica_on_an_existing_cluster(tiny, linked_tiny, tmp_path, ray_env):
     env = ray_env | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -145,7 +136,7 @@ def test_a_replica_on_an_existing_cluster(tiny, linked_tiny, tmp_path, ray_env):
                 assert server.http.post(f"/sessions/{client.created['session_id']}/close").json()["closed"]
                 assert client.receive()["reason"] == "client_closed"
             assert "omni_conversations_total 2" in server.http.get("/metrics?replica=0").text
-            (replica,) = replica_pids(server, 0)
+            (replica,) = map(psutil.Process, replica_pids(server, 0))
             server.process.terminate()
             assert server.wait() == 0
         until(lambda: not alive(replica))
@@ -184,17 +175,17 @@ def test_a_wrong_cluster_address_is_one_line(refused, monkeypatch):
 
 def test_each_replica_gets_a_card_or_a_place_on_a_machine():
     cards = [("a", {"CPU": 8, "NPU": 2}), ("b", {"CPU": 8, "NPU": 1}), ("head", {})]
-    assert seats(Settings(), 3, cards) == [Seat("NPU")] * 3
-    assert seats(Settings(), 1, [("a", {"GPU": 1})]) == [Seat("GPU")]
-    assert seats(Settings(device="cpu"), 3, cards) == [
-        Seat(None, "a", 0, 2),
-        Seat(None, "b", 0, 1),
-        Seat(None, "a", 1, 2),
+    assert allot(Settings(), 3, cards) == [Allotment("NPU")] * 3
+    assert allot(Settings(), 1, [("a", {"GPU": 1})]) == [Allotment("GPU")]
+    assert allot(Settings(device="cpu"), 3, cards) == [
+        Allotment(None, "a", 0, 2),
+        Allotment(None, "b", 0, 1),
+        Allotment(None, "a", 1, 2),
     ]
     with pytest.raises(OmniError, match="Ray has 3 NPU"):
-        seats(Settings(), 4, cards)
+        allot(Settings(), 4, cards)
     with pytest.raises(OmniError, match="Ray has no GPU"):
-        seats(Settings(device="cpu").changed({"stages.flow.device": "cuda"}), 1, cards)
+        allot(Settings(device="cpu").changed({"stages.flow.device": "cuda"}), 1, cards)
 
 
 @pytest.mark.parametrize(
@@ -210,4 +201,4 @@ def test_replicas_take_numa_nodes_in_turn_and_then_divide_them(tmp_path, monkeyp
         (folder := tmp_path / f"devices/system/node/node{node}").mkdir(parents=True)
         (folder / "cpulist").write_text(cpus)
     monkeypatch.setattr(binding, "allowed_cpus", lambda: frozenset(range(6)))
-    assert [share(Seat(None, "a", rank, sharers), tmp_path) for rank in range(sharers)] == shares
+    assert [share(Allotment(None, "a", rank, sharers), tmp_path) for rank in range(sharers)] == shares

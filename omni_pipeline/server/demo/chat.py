@@ -6,58 +6,58 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Coroutine
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 
-from omni_pipeline import Engine, Finished, Heard, Options, Speech, Text
+from omni_pipeline import Finished, Heard, Options, Speech, Text
 from omni_pipeline.events import Floats
-from omni_pipeline.server.choices import reply_tokens
-from omni_pipeline.server.demo.link import Backlog, Json, Link, metrics
-from omni_pipeline.server.demo.messages import BLIND, Question
-from omni_pipeline.server.errors import parse
-from omni_pipeline.server.host import Session
-from omni_pipeline.server.live import Live, Update
+from omni_pipeline.server.demo.messages import BLIND, ChatInput
+from omni_pipeline.server.demo.socket import Backlog, DemoSocket, metrics
+from omni_pipeline.server.host import Lease
+from omni_pipeline.server.live import Live
 from omni_pipeline.server.media import encode_sound
+from omni_pipeline.server.wire import Json, until_closed
 
 
 class TurnBased:
-    def __init__(self, link: Link, session: Session, engine: Engine, options: Options, *, transcribe: bool) -> None:
-        self._link, self._session, self._engine, self._options = link, session, engine, options
+    def __init__(self, socket: DemoSocket, lease: Lease, options: Options, *, transcribe: bool) -> None:
+        self._socket = socket
+        self._lease = lease
+        self._options = options
         self._transcribe = transcribe
-        self._backlog = Backlog[Question]()
+        self._backlog = Backlog[ChatInput]()
 
-    def tasks(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._receive(), self._answer_all()]
+    async def run(self) -> None:
+        await until_closed(self._lease.closed, self._receive(), self._answer_all())
 
     async def _receive(self) -> None:
         while True:
-            data, size = await self._link.receive("input.append", "input")
-            self._backlog.put(parse(Question, data), size)
-            self._session.renew()
+            question, size = await self._socket.receive(ChatInput, "input.append", "input")
+            self._backlog.put(question, size)
+            self._lease.renew()
 
     async def _answer_all(self) -> None:
-        sees = "pictures" in self._engine.abilities
+        sees = "pictures" in self._lease.engine.abilities
         for number in itertools.count(1):
             question = await self._backlog.get()
-            options, messages = await asyncio.to_thread(question.read, self._options, sees)
-            with closing(await self._session.begin(options, chat=True)) as live:
-                limit = question.generation.max_new_tokens or reply_tokens(self._engine)
+            options, messages = await asyncio.to_thread(question.read, self._options, sees=sees)
+            with closing(await self._lease.begin(options, chat=True)) as live:
+                limit = question.generation.max_new_tokens or self._lease.reply_tokens
                 await live.ask(messages, max_tokens=limit, thinking=question.enable_thinking)
-                ids = {
-                    "input_id": question.input_id,
-                    "response_id": question.response_id or f"{self._session.id}_resp_{number}",
-                }
-                await self._answer(live, ids, question.streaming, [BLIND] * (question.has_pictures and not sees))
+                response_id = question.response_id or f"{self._lease.id}_resp_{number}"
+                ids = {"input_id": question.input_id, "response_id": response_id}
+                notices = [BLIND] if question.has_pictures and not sees else []
+                await self._answer(live, ids, notices, streaming=question.streaming)
 
-    async def _answer(self, live: Live, ids: Json, streaming: bool, notices: list[str]) -> None:
-        words, thoughts, ms = "", "", defaultdict[str, float](float)
+    async def _answer(self, live: Live, ids: Json, notices: list[str], *, streaming: bool) -> None:
+        words = thoughts = ""
+        ms: defaultdict[str, float] = defaultdict(float)
         sound: list[Floats] = []
         began = time.monotonic()
         async for update in live.updates():
-            event, delta = update.event, {}
+            event = update.event
+            delta: Json = {}
             for stage, each in update.ms.items():
                 ms[stage] += each
             if isinstance(event, Text) and event.thought:
@@ -70,10 +70,10 @@ class TurnBased:
             elif isinstance(event, Speech) and len(event.samples):
                 delta = {"kind": "audio", "audio": encode_sound(event.samples)}
             elif isinstance(event, Heard) and self._transcribe:
-                await self._link.send("input.transcript", text=event.text)
+                await self._socket.send("input.transcript", text=event.text)
             elif isinstance(event, Finished):
-                whole = Update(event, ms, answered_ms=1000 * (time.monotonic() - began))
-                return await self._link.send(
+                whole = metrics(ms, 1000 * (time.monotonic() - began), live.positions)
+                return await self._socket.send(
                     "response.done",
                     **ids,
                     text=words,
@@ -81,8 +81,9 @@ class TurnBased:
                     audio=encode_sound(np.concatenate(sound)) if sound else None,
                     reason="turn_end",
                     finish_reason=event.reason,
-                    metrics=metrics(whole, live.positions) | {"n_tokens": event.reply_tokens},
-                    notices=self._session.news(notices),
+                    metrics=whole | {"n_tokens": event.reply_tokens},
+                    notices=self._lease.news(notices),
                 )
             if delta and streaming:
-                await self._link.send("response.output.delta", **ids, **delta, metrics=metrics(update))
+                delta["metrics"] = metrics(update.ms, update.answered_ms)
+                await self._socket.send("response.output.delta", **ids, **delta)

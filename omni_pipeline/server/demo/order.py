@@ -21,7 +21,7 @@ class Delta(NamedTuple):
 
 
 class Order:
-    def __init__(self, speech: bool) -> None:
+    def __init__(self, *, speech: bool) -> None:
         self._speech = speech
         self._held: deque[Update] = deque()
         self._open: int | None = None  # the turn that the client is in
@@ -69,7 +69,9 @@ class Order:
         if event.state == "speak":
             if self._open not in (None, event.turn):
                 yield self._listen(update)
-            self._open, self._ending, self._spoke = event.turn, update if event.ends_turn else None, True
+            self._open = event.turn
+            self._ending = update if event.ends_turn else None
+            self._spoke = True
             if event.text:
                 yield Delta("text", event.turn, update)
         elif self._open is not None or (update.answered_ms is not None and not self._spoke):
@@ -79,5 +81,6 @@ class Order:
             self._spoke = False
 
     def _listen(self, update: Update) -> Delta:
-        turn, self._open, self._ending = self._open, None, None
+        turn = self._open
+        self._open = self._ending = None
         return Delta("listen", turn, update)

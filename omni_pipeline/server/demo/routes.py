@@ -3,112 +3,82 @@
 from __future__ import annotations
 
 import asyncio
-import logging
-from collections.abc import Coroutine, Iterable
-from contextlib import suppress
-from typing import Any
+from contextlib import closing
 
 from fastapi import APIRouter, Request, WebSocket
 from starlette.websockets import WebSocketDisconnect
 
-from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.server.demo.chat import TurnBased
 from omni_pipeline.server.demo.duplex import Duplex
-from omni_pipeline.server.demo.link import Json, Link, ProtocolError, metrics
-from omni_pipeline.server.demo.messages import Init
-from omni_pipeline.server.errors import RequestError, Wire, error_body, parse, status_of
-from omni_pipeline.server.host import Host, Session
+from omni_pipeline.server.demo.messages import SessionInit
+from omni_pipeline.server.demo.socket import DemoSocket, metrics
+from omni_pipeline.server.errors import RequestError, log_refusal, message_of, status_of
+from omni_pipeline.server.host import Host, Lease
+from omni_pipeline.server.wire import IDLE_S, Json, Reason, parse
 
 INIT_S = 30  # for the first message
-IDLE_S = 300  # without input, after which the session gives way to another client
-_GOODBYE_S = 1
 _FAULTS = {409: ("backend_busy", 1013), 500: ("backend_error", 1011), 503: ("backend_error", 1011)}
-_log = logging.getLogger(__name__)
 
 
-class Close(Wire):
-    reason: str | None = None
-
-
-def backend_router(host: Host) -> APIRouter:
+def demo_router(host: Host) -> APIRouter:
     router = APIRouter()
 
     @router.websocket("/backend")
-    async def backend(socket: WebSocket) -> None:
-        await socket.accept()
-        link = Link(socket)
+    async def backend(websocket: WebSocket) -> None:
+        await websocket.accept()
+        socket = DemoSocket(websocket)
         try:
-            init = await _read_init(link)
-            with await host.claim(IDLE_S) as session:
-                link.session_id = session.id
-                await _serve(link, host, session, init)
+            init = await _read_init(socket)
+            with closing(await host.claim(IDLE_S)) as lease:
+                socket.session_id = lease.id
+                await _serve(socket, host, lease, init)
             if host.failure:
                 raise RequestError(503, f"the engine is dead: {host.failure}")
-            await _goodbye(link, session.reason, 1000)
+            await socket.goodbye(lease.reason, 1000)
         except WebSocketDisconnect:
             pass
         except Exception as error:
-            message = error_body(error)["message"]
-            _log.warning("/backend: %s", message, exc_info=not isinstance(error, OmniError))
+            log_refusal("/backend", error)
             reason, code = _FAULTS.get(status_of(error), ("invalid_input", 1008))
-            await _goodbye(link, getattr(error, "reason", reason), code, {"message": message})
+            if isinstance(error, RequestError) and error.reason:
+                reason = error.reason
+            await socket.goodbye(reason, code, {"message": message_of(error)})
 
     @router.post("/sessions/{session_id}/close")
     async def close(session_id: str, request: Request) -> Json:
-        body = parse(Close, await request.body())
-        if not host.session or host.session.id != session_id:
+        body = parse(Reason, await request.body())
+        if not host.lease or host.lease.id != session_id:
             raise RequestError(404, "session not found")
-        host.session.close(body.reason or "client_closed")
+        host.lease.close(body.reason or "client_closed")
         return {"ok": True, "session_id": session_id, "closed": True}
 
     return router
 
 
-async def _read_init(link: Link) -> Init:
+async def _read_init(socket: DemoSocket) -> SessionInit:
     try:
         async with asyncio.timeout(INIT_S):
-            return parse(Init, (await link.receive("session.init", "payload"))[0])
+            init, _ = await socket.receive(SessionInit, "session.init", "payload")
     except TimeoutError:
-        raise ProtocolError("init_timeout", f"no session.init came within {INIT_S} s") from None
+        raise RequestError(400, f"no session.init came within {INIT_S} s", reason="init_timeout") from None
+    return init
 
 
-async def _serve(link: Link, host: Host, session: Session, init: Init) -> None:
-    options, engine = await asyncio.to_thread(init.options), host.engine
-    sees = "pictures" in engine.abilities
+async def _serve(socket: DemoSocket, host: Host, lease: Lease, init: SessionInit) -> None:
+    options = await asyncio.to_thread(init.options)
     mode: Duplex | TurnBased
     if init.mode == "full_duplex":
-        speech = "speech" in engine.abilities and bool(options.settings.get("speech", True))
-        mode = Duplex(link, session, await session.begin(options), sees=sees, speech=speech, transcribe=init.transcribe)
+        speech = "speech" in host.engine.abilities and bool(options.settings.get("speech", True))
+        mode = Duplex(socket, lease, await lease.begin(options), speech=speech, transcribe=init.transcribe)
     else:
-        mode = TurnBased(link, session, engine, options, transcribe=init.transcribe)
+        mode = TurnBased(socket, lease, options, transcribe=init.transcribe)
     about = {
         "name": host.description["engine"],
         "stages": list(host.description["stages"]),
         "frame_ms": 1000 * host.description["frame_samples"] // INPUT_RATE,
-        "vision": sees,
+        "vision": "pictures" in host.engine.abilities,
     }
-    notices = session.news(init.notices())
-    await link.send("session.created", mode=init.mode, metrics=metrics(), engine=about, notices=notices)
-    await until_closed(session, mode.tasks())
-
-
-async def until_closed(session: Session, work: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Raise the first fault, unless it only follows from the closing."""
-    tasks = [asyncio.create_task(each) for each in (*work, session.closed.wait())]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in () if session.closed.is_set() else done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def _goodbye(link: Link, reason: str, code: int, diagnostic: Json | None = None) -> None:
-    """The engine is free by now: the Demo's worker counts on that as soon as it reads this."""
-    with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
-        async with asyncio.timeout(_GOODBYE_S):
-            await link.send("session.closed", reason=reason, diagnostic=diagnostic)
-            await link.socket.close(code)
+    notices = lease.news(init.notices())
+    await socket.send("session.created", mode=init.mode, metrics=metrics({}), engine=about, notices=notices)
+    await mode.run()

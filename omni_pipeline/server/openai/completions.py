@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-import json
-import logging
 import time
 from collections.abc import AsyncIterator, Sequence
+from contextlib import closing
 
 import numpy as np
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from omni_pipeline import Finished, OmniError, Speech, Text
-from omni_pipeline.server.demo.link import SEND_S, Json
-from omni_pipeline.server.demo.routes import IDLE_S, until_closed
-from omni_pipeline.server.errors import RequestError, status_of
-from omni_pipeline.server.host import Host, Session
-from omni_pipeline.server.openai.common import error_object, model_name, new_id
-from omni_pipeline.server.openai.content import write_sound
+from omni_pipeline.server.errors import RequestError, log_refusal, status_of
+from omni_pipeline.server.host import Host, Lease
+from omni_pipeline.server.openai.common import error_object, model_name, write_sound
 from omni_pipeline.server.openai.request import Completion
+from omni_pipeline.server.wire import IDLE_S, SEND_S, Json, new_id, server_sent, until_closed
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_log = logging.getLogger(__name__)
 
 
 class StopFilter:
     """Passes text on up to the first stop string, and holds back what may become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.stopped = False
 
-    def add(self, text: str, final: bool) -> str:
+    def add(self, text: str, *, final: bool) -> str:
         if self.stopped:
             return ""
         text = self._held + text
@@ -46,12 +43,14 @@ class StopFilter:
 
 
 class Answer(Response):
-    """The status waits for the first token, so that a prompt that does not fit is a 400 in a stream too."""
+    """The reply. Its status waits for the first token, so that a prompt that does not fit is a 400 in a stream too."""
 
     def __init__(self, host: Host, request: Completion) -> None:
         super().__init__()
-        self._host, self._request = host, request
-        self._id, self._created = new_id("chatcmpl"), int(time.time())
+        self._host = host
+        self._request = request
+        self._id = new_id("chatcmpl")
+        self._created = int(time.time())
         self._audio = {"id": new_id("audio"), "expires_at": self._created}  # nothing is kept
         self._stops = StopFilter(request.stop)
         self._streaming = False
@@ -62,47 +61,48 @@ class Answer(Response):
             body = await self._answer(receive)
         except Exception as error:
             body = {"error": error_object(error)}
-            _log.warning("%s: %s", scope["path"], body["error"]["message"], exc_info=not isinstance(error, OmniError))
+            log_refusal(scope["path"], error)
             self.status_code = status_of(error)
         # The engine is free by now, for a client that asks again at once.
         if self._streaming:
-            await send({"type": "http.response.body", "body": _event(body or "[DONE]")})
+            await send({"type": "http.response.body", "body": server_sent(body or "[DONE]")})
         else:
             await JSONResponse(body, self.status_code)(scope, receive, send)
 
     async def _answer(self, receive: Receive) -> Json:
         """The body that is still to be sent."""
-        request, body = self._request, list[Json]()
+        body: Json | None = None
 
         async def work() -> None:
-            events = self._events(session)
-            body.append(await (self._stream(events) if request.stream else self._whole(events)))
+            nonlocal body
+            respond = self._stream if self._request.stream else self._whole
+            body = await respond(self._events(lease))
 
         async def hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        with await self._host.claim(IDLE_S) as session:
-            if request.spoken and "speech" not in self._host.engine.abilities:
+        with closing(await self._host.claim(IDLE_S)) as lease:
+            if self._request.spoken and "speech" not in lease.engine.abilities:
                 raise OmniError("this engine has no speech; leave audio out of modalities")
-            await until_closed(session, [work(), hang_up()])
-        if not body:
-            raise RequestError(503, f"the reply was cut off ({session.reason})")
-        return body[0]
+            await until_closed(lease.closed, work(), hang_up())
+        if body is None:
+            raise RequestError(503, f"the reply was cut off ({lease.reason})")
+        return body
 
-    async def _events(self, session: Session) -> AsyncIterator[Json | Speech | Finished]:
-        """Text comes as the fields of a message."""
+    async def _events(self, lease: Lease) -> AsyncIterator[Json | Speech | Finished]:
+        """The reply's pieces. Text comes as the fields of a message."""
         messages = await asyncio.to_thread(self._request.read)
-        live = await session.begin(self._request.options(), chat=True)
-        session.news()
+        live = await lease.begin(self._request.options(), chat=True)
+        lease.news()
         await live.ask(messages, **self._request.limits())
         async for update in live.updates():
             event = update.event
-            session.renew()
+            lease.renew()
             if isinstance(event, Text) and event.thought:
                 yield {"reasoning_content": event.text}
             elif isinstance(event, Text) and not self._stops.stopped:
-                if text := self._stops.add(event.text, event.final):
+                if text := self._stops.add(event.text, final=event.final):
                     yield {"content": text}
                 if self._stops.stopped:
                     live.interrupt()
@@ -150,7 +150,7 @@ class Answer(Response):
         await self._chunk([{"index": 0, "delta": delta, "finish_reason": reason}])
 
     async def _chunk(self, choices: list[Json], usage: Json | None = None) -> None:
-        body = _event(self._object("chat.completion.chunk", choices, usage))
+        body = server_sent(self._object("chat.completion.chunk", choices, usage))
         try:
             async with asyncio.timeout(SEND_S):
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
@@ -173,7 +173,3 @@ def _usage(finished: Finished) -> Json:
         "prompt_tokens_details": {"cached_tokens": finished.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": finished.thought_tokens},
     }
-
-
-def _event(data: Json | str) -> bytes:
-    return f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode()

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasPath, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from omni_pipeline import Message, Options
-from omni_pipeline.errors import OmniError
+from omni_pipeline import Message, OmniError, Options
 from omni_pipeline.events import Floats, Picture
-from omni_pipeline.server.choices import Knobs
-from omni_pipeline.server.errors import Wire
-from omni_pipeline.server.media import PixelBudget
-from omni_pipeline.server.openai.content import read_image, read_sound_file
+from omni_pipeline.server.media import LONGEST_MESSAGE_S, PixelBudget, read_sound, uploaded
+from omni_pipeline.server.openai.common import read_image
+from omni_pipeline.server.wire import Knobs, Wire, as_parts, field_at
 
 _BUDGETS = {"minimal": 64, "low": 256, "medium": 1024}  # tokens of thought; greater efforts have no bound
 # Ignoring these would give an answer to another question. Each may have the value that asks for nothing.
@@ -30,19 +28,15 @@ _UNSUPPORTED: dict[str, object] = {
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else [] if value is None else value
+    return [value] if isinstance(value, str) else value
 
 
-class Part(Wire):
+class CompletionPart(Wire):
     type: Literal["text", "image_url", "input_audio"]
     text: str | None = None
-    url: str | None = Field(default=None, validation_alias=AliasPath("image_url", "url"))
-    sound: str | None = Field(default=None, validation_alias=AliasPath("input_audio", "data"))
+    url: str | None = field_at("image_url.url")
+    sound: str | None = field_at("input_audio.data")
 
     def read(self, where: str, budget: PixelBudget) -> str | Floats | Picture:
         if self.type == "text" and self.text is not None:
@@ -50,14 +44,15 @@ class Part(Wire):
         if self.type == "image_url" and self.url:
             return read_image(self.url, f"{where}.image_url.url", budget)
         if self.type == "input_audio" and self.sound:
-            return read_sound_file(self.sound, f"{where}.input_audio.data")
+            with uploaded(self.sound, f"{where}.input_audio.data") as path:
+                return read_sound(path, LONGEST_MESSAGE_S)
         field = {"text": "text", "image_url": "image_url.url", "input_audio": "input_audio.data"}[self.type]
         raise OmniError(f"{where}.{field} is required")
 
 
-class Turn(Wire):
+class CompletionMessage(Wire):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], BeforeValidator(_as_parts), Field(max_length=256)]
+    content: Annotated[list[CompletionPart], BeforeValidator(as_parts), Field(max_length=256)]
 
 
 class Audio(Wire):
@@ -65,16 +60,16 @@ class Audio(Wire):
 
 
 class Completion(Knobs):
-    messages: list[Turn] = Field(min_length=1, max_length=1024)
+    messages: list[CompletionMessage] = Field(min_length=1, max_length=1024)
     modalities: list[Literal["text", "audio"]] | None = None
     audio: Audio | None = None
     stream: bool | None = None
-    include_usage: bool | None = Field(default=None, validation_alias=AliasPath("stream_options", "include_usage"))
+    include_usage: bool | None = field_at("stream_options.include_usage")
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     stop: Annotated[list[Stop], BeforeValidator(_as_list)] = Field(default_factory=list, max_length=16)
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    thinking: bool | None = Field(default=None, validation_alias=AliasPath("chat_template_kwargs", "enable_thinking"))
+    thinking: bool | None = field_at("chat_template_kwargs.enable_thinking")
     thinking_budget: int | None = Field(default=None, ge=0)
 
     @model_validator(mode="before")
@@ -99,14 +94,17 @@ class Completion(Knobs):
 
     @property
     def sound_format(self) -> str:
-        return self.audio.format if self.audio else "pcm16" if self.stream else "wav"
+        if self.audio:
+            return self.audio.format
+        return "pcm16" if self.stream else "wav"
 
     def options(self) -> Options:
         return Options(settings=self.settings() | {"speech": self.spoken})
 
     def limits(self) -> dict[str, Any]:
-        """For `Chat.ask`."""
-        effort, budget = self.reasoning_effort, self.thinking_budget
+        """The keyword arguments of `Chat.ask`."""
+        effort = self.reasoning_effort
+        budget = self.thinking_budget
         implied = effort != "none" if effort else budget is not None
         return {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
@@ -116,10 +114,8 @@ class Completion(Knobs):
 
     def read(self) -> list[Message]:
         budget = PixelBudget()
-        return [
-            Message(
-                "system" if turn.role == "developer" else turn.role,
-                [part.read(f"messages.{number}.content.{index}", budget) for index, part in enumerate(turn.content)],
-            )
-            for number, turn in enumerate(self.messages)
-        ]
+        messages = []
+        for number, turn in enumerate(self.messages):
+            parts = [part.read(f"messages.{number}.content.{index}", budget) for index, part in enumerate(turn.content)]
+            messages.append(Message("system" if turn.role == "developer" else turn.role, parts))
+        return messages

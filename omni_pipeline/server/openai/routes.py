@@ -7,17 +7,18 @@ import time
 
 from fastapi import APIRouter, Request, Response, WebSocket
 
-from omni_pipeline.server.demo.link import Json
-from omni_pipeline.server.errors import RequestError, parse
+from omni_pipeline.server.errors import RequestError
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.openai.common import model_name
 from omni_pipeline.server.openai.completions import Answer
-from omni_pipeline.server.openai.realtime.call import take_call
+from omni_pipeline.server.openai.realtime.connection import serve_realtime
 from omni_pipeline.server.openai.request import Completion
+from omni_pipeline.server.wire import Json, parse
 
 
 def openai_router(host: Host) -> APIRouter:
-    router, started = APIRouter(prefix="/v1"), int(time.time())
+    router = APIRouter(prefix="/v1")
+    started = int(time.time())
 
     async def served() -> Json:
         return {"id": model_name(await host.ready()), "object": "model", "created": started, "owned_by": "local"}
@@ -28,7 +29,8 @@ def openai_router(host: Host) -> APIRouter:
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> Json:
-        if name != (own := await served())["id"]:
+        own = await served()
+        if name != own["id"]:
             raise RequestError(404, f"this server has the model {own['id']}, not {name}")
         return own
 
@@ -38,6 +40,6 @@ def openai_router(host: Host) -> APIRouter:
 
     @router.websocket("/realtime")
     async def realtime(socket: WebSocket) -> None:
-        await take_call(host, socket)
+        await serve_realtime(host, socket)
 
     return router

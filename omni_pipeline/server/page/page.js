@@ -53,7 +53,7 @@ function showMetrics({ stage_ms = {}, wall_clock_ms, kv_cache_length }) {
   if (kv_cache_length) $("context").textContent = `${kv_cache_length} tokens`;
 }
 
-class Call {
+class BrowserCall {
   speaker = new Speaker();
   packets = [];
   frameMs = 0; // known once the session exists
@@ -161,7 +161,7 @@ class Call {
   }
 }
 
-$("start").onclick = () => (call ? call.close("") : (call = new Call()).open());
+$("start").onclick = () => (call ? call.close("") : (call = new BrowserCall()).open());
 $("interrupt").onclick = () => call?.interrupt();
 document.onkeydown = ({ key }) => key === "Escape" && call?.interrupt();
 $("camera").onchange = async () => {

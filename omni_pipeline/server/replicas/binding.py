@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import SYSFS, allowed_cpus, cpu_quota, numa_nodes
 from omni_pipeline.settings import Settings
@@ -17,7 +19,7 @@ _CARDS = {"npu": ("NPU",), "cuda": ("GPU",), "gpu": ("NPU", "GPU"), "auto": ("NP
 
 
 @dataclass(frozen=True)
-class Seat:
+class Allotment:
     """A card, which Ray picks and shows to the replica alone, or a share of one machine's CPUs."""
 
     card: str | None = None
@@ -37,8 +39,8 @@ def check_free(settings: Settings) -> None:
             raise OmniError(f"{name} is {value}, but each replica gets CPUs of its own; taskset narrows the choice")
 
 
-def seats(settings: Settings, count: int, machines: Sequence[tuple[str, Mapping[str, float]]]) -> list[Seat]:
-    """`machines` has each one's address and Ray resources."""
+def allot(settings: Settings, count: int, machines: Sequence[tuple[str, Mapping[str, float]]]) -> list[Allotment]:
+    """A place for each replica. `machines` has each one's address and Ray resources."""
     devices = [str(value) for name, value in flatten(settings.model_dump(exclude_none=True)) if name.endswith("device")]
     named = [device.partition(":")[0] for device in devices if device not in ("auto", "cpu")]
     kinds = _CARDS.get(named[0] if named else settings.device, ())
@@ -46,7 +48,7 @@ def seats(settings: Settings, count: int, machines: Sequence[tuple[str, Mapping[
         if cards := int(sum(resources.get(card, 0) for _, resources in machines)):
             if cards < count:
                 raise OmniError(f"--replicas {count} needs a card for each, and Ray has {cards} {card}(s)")
-            return [Seat(card)] * count
+            return [Allotment(card)] * count
     if named:
         raise OmniError(f"device {named[0]}: Ray has no {' and no '.join(kinds)}")
     # A head that is not meant to do work is started with no CPUs.
@@ -54,30 +56,32 @@ def seats(settings: Settings, count: int, machines: Sequence[tuple[str, Mapping[
     if not addresses:
         raise OmniError("no machine of this Ray cluster has CPUs")
     chosen = [addresses[number % len(addresses)] for number in range(count)]
-    return [Seat(None, each, chosen[:number].count(each), chosen.count(each)) for number, each in enumerate(chosen)]
+    return [
+        Allotment(None, each, chosen[:number].count(each), chosen.count(each)) for number, each in enumerate(chosen)
+    ]
 
 
-def share(seat: Seat, sysfs: Path = SYSFS) -> tuple[int | None, frozenset[int]]:
+def share(allotment: Allotment, sysfs: Path = SYSFS) -> tuple[int | None, frozenset[int]]:
     """A NUMA node and its CPUs. Replicas that outnumber the nodes divide them."""
     allowed = allowed_cpus()
-    nodes: list[tuple[int | None, frozenset[int]]] = [
-        (node, cpus & allowed) for node, cpus in numa_nodes(sysfs).items() if cpus & allowed
-    ] or [(None, allowed)]
-    place, index = divmod(seat.rank, len(nodes))
-    node, cpus = nodes[index][0], sorted(nodes[index][1])
-    parts = len(range(index, seat.sharers, len(nodes)))
+    nodes = [(node, cpus & allowed) for node, cpus in numa_nodes(sysfs).items() if cpus & allowed]
+    place, index = divmod(allotment.rank, len(nodes) or 1)
+    node, usable = nodes[index] if nodes else (None, allowed)
+    cpus = sorted(usable)
+    parts = len(range(index, allotment.sharers, len(nodes) or 1))
     first = place * len(cpus) // parts
-    return node, frozenset(cpus[first : max((place + 1) * len(cpus) // parts, first + 1)])
+    end = (place + 1) * len(cpus) // parts
+    return node, frozenset(cpus[first : max(end, first + 1)])
 
 
-def take_seat(seat: Seat, settings: Settings) -> Settings:
+def settle_in(allotment: Allotment, settings: Settings) -> Settings:
     """Bind this process. Beside a card, the engine's own placement finds the CPUs that are near it."""
-    if seat.card or settings.numa_node == "off":
+    if allotment.card or settings.numa_node == "off":
         return settings
-    node, cpus = share(seat)
-    for thread in Path("/proc/self/task").iterdir():
+    node, cpus = share(allotment)
+    for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread.name), cpus)
-    if not settings.threads and (quota := cpu_quota()) and quota < len(cpus) * seat.sharers:
-        settings = settings.changed({"threads": max(quota // seat.sharers, 1)})
+            os.sched_setaffinity(thread.id, cpus)
+    if not settings.threads and (quota := cpu_quota()) and quota < len(cpus) * allotment.sharers:
+        settings = settings.changed({"threads": max(quota // allotment.sharers, 1)})
     return settings if node is None else settings.changed({"numa_node": node})

@@ -29,13 +29,17 @@ _OBJECT_STORE_BYTES = 2**30  # only messages pass through it
 def connect(address: str | None) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
-        _start_local() if address is None else _join(address)
+        if address is None:
+            _start_local()
+        else:
+            _join(address)
     except (OSError, RuntimeError, ValueError) as error:
-        raise OmniError(f"Ray cannot {f'be reached at {address}' if address else 'start'}: {error}") from None
+        what = f"be reached at {address}" if address else "start"
+        raise OmniError(f"Ray cannot {what}: {error}") from None
 
 
 def confine_replica() -> None:
-    """Call it as a replica starts. Serve opens a gRPC port in each on every interface, whatever the node's address."""
+    """Keep a starting replica's gRPC port on loopback: Serve opens it everywhere, whatever the node's address."""
     import ray
     from ray.serve._private import replica
 

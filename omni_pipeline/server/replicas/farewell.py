@@ -9,17 +9,17 @@ from starlette.requests import empty_receive
 from starlette.types import Message, Scope, Send
 
 from omni_pipeline.server.errors import RequestError, error_body, error_response
-from omni_pipeline.server.openai.common import new_id
+from omni_pipeline.server.wire import new_id, server_sent
 
 
 async def farewell(scope: Scope, last: Message | None, send: Send, error: RequestError) -> None:
-    """`last` is the latest ASGI message that the client was sent."""
+    """End the reply with the error. `last` is the latest ASGI message that the client was sent."""
     body = error_body(error)
     if last is None:
         await error_response(error)(scope, empty_receive, send)
     elif scope["type"] == "http":
         if last["type"] == "http.response.start" or last.get("more_body"):
-            await send({"type": "http.response.body", "body": f"data: {json.dumps({'error': body})}\n\n".encode()})
+            await send({"type": "http.response.body", "body": server_sent({"error": body})})
     elif last["type"] != "websocket.close":
         event: dict[str, object] = {"type": "error", "event_id": new_id("event"), "error": body}
         if scope["path"] == "/backend":

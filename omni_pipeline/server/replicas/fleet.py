@@ -19,7 +19,7 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import format_cpus
 from omni_pipeline.server.errors import RequestError
 from omni_pipeline.server.host import Host
-from omni_pipeline.server.replicas.binding import Seat, seats
+from omni_pipeline.server.replicas.binding import Allotment, allot
 from omni_pipeline.server.replicas.replica import Replica, Status
 from omni_pipeline.settings import Settings
 
@@ -35,7 +35,7 @@ class Slot:
     """A deployment of one replica, so that the front and not Serve's router chooses who gets a conversation."""
 
     name: str
-    seat: Seat
+    allotment: Allotment
     handle: Any = None
     status: Status = field(default_factory=Status)
     holders: set[str] = field(default_factory=set)  # its connection, and for a moment the idle one that gives way
@@ -59,9 +59,10 @@ class Fleet(Host):
         machines = [(node["NodeManagerAddress"], node["Resources"]) for node in nodes if node["Alive"]]
         # Serve's applications outlive a front that is killed. By these names the next one replaces them.
         prefix = f"omni-pipeline-{socket.gethostname()}-{port}"
-        self.slots = [Slot(f"{prefix}-{n}", seat) for n, seat in enumerate(seats(settings, count, machines))]
+        self.slots = [Slot(f"{prefix}-{n}", allotment) for n, allotment in enumerate(allot(settings, count, machines))]
         paths = {name: value.absolute() for name, value in settings if isinstance(value, Path)}
-        self._settings, self._own_ray = settings.changed(paths), own_ray
+        self._settings = settings.changed(paths)
+        self._own_ray = own_ray
         self.metrics.active.set_function(lambda: sum(bool(slot.holders) for slot in self.slots))
         up = Gauge("omni_replicas_ready", "Replicas that are loaded and alive", registry=self.metrics.registry)
         up.set_function(lambda: sum(slot.up for slot in self.slots))
@@ -86,16 +87,16 @@ class Fleet(Host):
         return [slot for slot in self.slots if slot.up]
 
     async def ready(self) -> NoReturn:
-        """Only a request that found no replica gets here."""
+        """Say why there is no replica. Only a request that found none gets here."""
         await self._settled.wait()
         if self.failure or self.state == "stopping":
             raise RequestError(503, str(self.failure or "the server is stopping"))
-        count, down = len(self.slots), sum(not slot.up for slot in self.slots)
+        down = sum(not slot.up for slot in self.slots)
         self.metrics.refused.inc()
-        if down == count:
+        if down == len(self.slots):
             raise RequestError(503, "every replica is restarting; try again later")
         restarting = f" or restarting ({down})" if down else ""
-        raise RequestError(409, f"all {count} replicas are busy{restarting}; try again later")
+        raise RequestError(409, f"all {len(self.slots)} replicas are busy{restarting}; try again later")
 
     async def close(self) -> None:
         self.stop()
@@ -120,8 +121,8 @@ class Fleet(Host):
         serve.start(proxy_location="Disabled", logging_config=quiet if self._own_ray else None)
         targets = []
         for slot in self.slots:
-            seat = slot.seat
-            place = _CARDS[seat.card] if seat.card else {"resources": {f"node:{seat.machine}": 0.001}}
+            allotment = slot.allotment
+            place = _CARDS[allotment.card] if allotment.card else {"resources": {f"node:{allotment.machine}": 0.001}}
             deployment = serve.deployment(
                 Replica,
                 ray_actor_options={"num_cpus": 0, **place},
@@ -131,7 +132,7 @@ class Fleet(Host):
                 graceful_shutdown_timeout_s=1,
                 logging_config=quiet,
             )
-            application = deployment.bind(self._settings, seat)
+            application = deployment.bind(self._settings, allotment)
             targets.append(serve.RunTarget(application, slot.name, route_prefix=None))
         for slot, handle in zip(self.slots, serve.run_many(targets), strict=True):
             slot.handle = handle
@@ -143,7 +144,7 @@ class Fleet(Host):
                 serve.delete(slot.name, _blocking=blocking)
 
     async def _watch(self, slot: Slot) -> None:
-        """A call waits while Serve starts the replica again."""
+        """Follow a replica's status. A call waits while Serve starts the replica again."""
         while True:
             with suppress(ray.exceptions.RayError, serve.exceptions.RayServeException):
                 async for status in slot.handle.options(stream=True).watch.remote():
@@ -154,13 +155,15 @@ class Fleet(Host):
 
     def _note(self, slot: Slot, status: Status) -> None:
         name = f"replica {self.slots.index(slot)} ({status.process})"
-        before, slot.status = slot.status, status
+        before = slot.status
+        slot.status = status
         if status.failure and not slot.has_loaded:  # most likely the settings' fault, which no restart mends
             raise OmniError(f"{name}: {status.failure}")
         if status.failure and status != before:
             _log.warning("warning: %s is lost, and will be started again: %s", name, status.failure)
         elif status.description and not before.description:
-            slot.has_loaded, llm = True, status.description["stages"]["llm"]
+            slot.has_loaded = True
+            llm = status.description["stages"]["llm"]
             cpus = f", CPUs {format_cpus(llm['cpus'])}" if llm["cpus"] else ""
             _log.info("%s is ready: %s on %s%s", name, status.description["engine"], llm["device"], cpus)
         if self.state in ("ok", "checking") or (self.state == "loading" and all(s.has_loaded for s in self.slots)):

@@ -15,10 +15,10 @@ from starlette.websockets import WebSocketDisconnect
 
 from omni_pipeline.server.access import Access, Guard
 from omni_pipeline.server.app import create_app
-from omni_pipeline.server.demo.link import SEND_S
 from omni_pipeline.server.errors import RequestError, error_response
 from omni_pipeline.server.replicas.farewell import farewell
 from omni_pipeline.server.replicas.fleet import Fleet, Slot
+from omni_pipeline.server.wire import SEND_S
 
 _CONVERSATIONS = {("websocket", "/backend"), ("websocket", "/v1/realtime"), ("http", "/v1/chat/completions")}
 # Headers and the query stay here: they can hold the token.
@@ -33,10 +33,11 @@ def front_app(fleet: Fleet, access: Access) -> FastAPI:
 
 
 class Front:
-    """What no replica takes goes to `app`: the page, health, and the refusals, each in its protocol's words."""
+    """Routes clients to replicas. The rest goes to `app`: the page, health, and each protocol's refusals."""
 
     def __init__(self, app: ASGIApp, fleet: Fleet) -> None:
-        self._app, self._fleet = app, fleet
+        self._app = app
+        self._fleet = fleet
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -55,22 +56,23 @@ class Front:
             pass
 
     async def _route(self, scope: Scope, relay: Relay) -> bool:
-        path, fleet = scope["path"], self._fleet
+        path = scope["path"]
         if (scope["type"], path) in _CONVERSATIONS:
-            slot = await fleet.take(relay.key)
+            slot = await self._fleet.take(relay.key)
             return slot is not None and await relay.run(slot)
         if scope["type"] != "http":
             return False
         if path.startswith("/v1/stream/"):
             raise RequestError(404, "/v1/stream/* is served by a single process only: start it without --replicas")
         if path.startswith("/v1/models"):
-            return any([await relay.run(slot) for slot in (await fleet.running())[:1]])
+            running = await self._fleet.running()
+            return bool(running) and await relay.run(running[0])
         if path.startswith("/sessions/"):
-            for slot in await fleet.running():
+            for slot in await self._fleet.running():
                 if slot.holders and await relay.run(slot, unless=404):
                     return True
         if path == "/metrics" and (number := HTTPConnection(scope).query_params.get("replica")) is not None:
-            slot = {str(index): each for index, each in enumerate(fleet.slots)}.get(number)
+            slot = {str(index): each for index, each in enumerate(self._fleet.slots)}.get(number)
             if slot is None or not slot.up:
                 raise RequestError(503 if slot else 404, f"replica {number} is not running")
             return await relay.run(slot)
@@ -80,16 +82,22 @@ class Front:
 class Relay:
     def __init__(self, fleet: Fleet, scope: Scope, first: Message, receive: Receive, send: Send) -> None:
         self.key = secrets.token_hex(16)
-        self._fleet, self._scope, self._first, self._receive, self._send = fleet, scope, first, receive, send
+        self._fleet = fleet
+        self._scope = scope
+        self._first = first
+        self._receive = receive
+        self._send = send
         self._last: Message | None = None  # that the client was sent
         self._replayed = False
 
     async def replay(self) -> Message:
-        replayed, self._replayed = self._replayed, True
-        return await self._receive() if replayed else self._first
+        if self._replayed:
+            return await self._receive()
+        self._replayed = True
+        return self._first
 
     async def run(self, slot: Slot, unless: int = 0) -> bool:
-        """False if the replica answered with the status `unless`, which the client is then not sent."""
+        """Relay to the end. False if the replica answered with the status `unless`, which the client is not sent."""
         connected = asyncio.Event()
         down = asyncio.create_task(self._down(slot, connected, unless))
         tasks = [down, asyncio.create_task(self._up(slot, connected)), asyncio.create_task(self._lost(slot))]
@@ -127,7 +135,7 @@ class Relay:
             messages.cancel()
 
     async def _up(self, slot: Slot, connected: asyncio.Event) -> bool:
-        """Each call is awaited, since Ray would not keep their order."""
+        """Pass on the client's messages. Each call is awaited, since Ray would not keep their order."""
         await connected.wait()
         while True:
             message = await self._receive()
@@ -137,7 +145,7 @@ class Relay:
                 return True
 
     async def _lost(self, slot: Slot) -> bool:
-        """A call to a replica that has just died would wait for its successor."""
+        """Raise when the replica is gone: a call to one that has just died would wait for its successor."""
         while slot.up and self._fleet.state != "stopping":
             await asyncio.sleep(0.05)
         if slot.up:

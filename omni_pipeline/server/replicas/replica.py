@@ -14,9 +14,9 @@ from starlette.types import Message, Scope
 from omni_pipeline.engine.engine import open_engine
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.app import create_app
-from omni_pipeline.server.errors import error_body
+from omni_pipeline.server.errors import message_of
 from omni_pipeline.server.host import Host
-from omni_pipeline.server.replicas.binding import Seat, take_seat
+from omni_pipeline.server.replicas.binding import Allotment, settle_in
 from omni_pipeline.server.replicas.cluster import confine_replica
 from omni_pipeline.settings import Settings
 
@@ -33,36 +33,39 @@ class Status:
 
 
 class Replica:
-    async def __init__(self, settings: Settings, seat: Seat) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, allotment: Allotment) -> None:  # type: ignore[misc]
         confine_replica()
-        self._host = Host(lambda: open_engine(take_seat(seat, settings)))
+        self._host = Host(lambda: open_engine(settle_in(allotment, settings)))
         self._app = create_app(self._host, Access(), files=False)  # the front has checked the client
         self._inboxes: dict[str, asyncio.Queue[Message]] = {}
         self._reported = False
         self._host.open()
 
     async def check_health(self) -> None:
-        """Serve replaces a replica that fails this, so the front must have had the reason first."""
+        """Fail once the front has been told why the engine died, so that Serve replaces this replica."""
         if self._reported:
             raise RuntimeError(f"the engine is dead: {self._host.failure}")
 
     async def watch(self) -> AsyncIterator[Status]:
         """Each change of status. The call breaks off at once if the process is killed."""
-        host, last = self._host, None
+        host = self._host
+        last = None
         process = f"process {os.getpid()} on {socket.gethostname()}"
         while not host.failure:
             description = None if host.state == "loading" else host.description
-            status = Status(process, description, bool(host.session and host.session.expired))
+            status = Status(process, description, bool(host.lease and host.lease.expired))
             if status != last:
-                yield (last := status)
+                yield status
+            last = status
             await asyncio.sleep(_LOOK_S)
         self._reported = True
         host.stop()
-        yield Status(process, failure=error_body(host.failure)["message"])
+        yield Status(process, failure=message_of(host.failure))
 
     async def connect(self, key: str, scope: Scope, first: Message) -> AsyncIterator[Message | None]:
         """What the application sends, after a None which says that `deliver` may be called."""
-        inbox, outbox = asyncio.Queue[Message](_QUEUE), asyncio.Queue[Message | None](_QUEUE)
+        inbox = asyncio.Queue[Message](_QUEUE)
+        outbox = asyncio.Queue[Message | None](_QUEUE)
         self._inboxes[key] = inbox
         inbox.put_nowait(first)
 

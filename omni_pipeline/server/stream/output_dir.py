@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from omni_pipeline.events import Speech
-from omni_pipeline.files import append_whole
+from omni_pipeline.files import append_whole, replacing
 from omni_pipeline.media.wav import WavWriter
 from omni_pipeline.perf.report import Record
 from omni_pipeline.server.access import Access
@@ -21,43 +21,47 @@ _MOST_WAVS = 1000  # of one source: a client takes N // 1000 for the source of w
 
 
 class OutputDir:
-    """Clients empty the folder whenever they like, so every write makes its own folders and opens its own file."""
+    """The client's output folder. It may be emptied at any time, so each write makes its folders and opens its file."""
 
     def __init__(self, folder: Path, access: Access, round_index: int | None = None) -> None:
-        """With `round_index`, it takes that turn-based reply."""
-        self._access, self._folder = access, access.path(folder)
-        self._round = "" if round_index is None else f"round_{round_index:03d}/"
-        self._source, self._count, self._last_wav, self._texts = -1, 0, -1, 0
+        self._access = access
+        self._folder = access.path(folder)
+        self._round = "" if round_index is None else f"round_{round_index:03d}/"  # a turn-based reply's subfolder
+        self._source = -1  # of the latest WAV
+        self._count = 0  # WAVs from that source
+        self._last_wav = -1
+        self._texts = 0
 
     def check(self) -> None:
         with self._writing("stage_timing.jsonl", status=400) as path:
             tempfile.TemporaryFile(dir=path.parent).close()
 
     def round(self, index: int) -> OutputDir:
-        """Comni reads the highest round that it finds, so the folder is made now and no sooner."""
+        """Make a turn-based reply's folder, now and no sooner: Comni reads the highest round that it finds."""
         reply = OutputDir(self._folder, self._access, index)
         with self._writing(reply._round + _FLAG) as path:
             path.unlink(missing_ok=True)
         return reply
 
     def speech(self, speech: Speech, record: Record) -> None:
-        """The record goes first, so that a client never sees a WAV without one."""
+        """Write a WAV. Its record goes first, so that a client never sees a WAV without one."""
         source = record["src_cnt"]
         if source != self._source:
-            self._source, self._count = source, 0
+            self._source = source
+            self._count = 0
         if self._count == _MOST_WAVS and not self._round:
             raise RequestError(500, f"frame {source} made over {_MOST_WAVS} WAVs, which cannot be named")
         self._last_wav = _MOST_WAVS * source + self._count
         self._count += 1
         name = f"wav_{self._last_wav}.wav"
-        with self._replacing(f"{self._round}tts_wav/{name}") as path:
-            with path.open("w+b") as file:
+        with self._writing(f"{self._round}tts_wav/{name}") as path, replacing(path) as partial:
+            with partial.open("w+b") as file:
                 WavWriter(file, speech.rate).append(speech.samples)
             self.timing(record | {"wav": name})
 
     def flag(self) -> None:
-        with self._replacing(self._round + _FLAG) as path:
-            path.write_text(f"{self._last_wav}\n")
+        with self._writing(self._round + _FLAG) as path, replacing(path) as partial:
+            partial.write_text(f"{self._last_wav}\n")
 
     def timing(self, record: Record) -> None:
         self._append("stage_timing.jsonl", json.dumps(record))
@@ -70,17 +74,6 @@ class OutputDir:
     def _append(self, name: str, line: str) -> None:
         with self._writing(name) as path, path.open("ab", 0) as file:
             append_whole(file, f"{line}\n".encode())
-
-    @contextmanager
-    def _replacing(self, name: str) -> Iterator[Path]:
-        """The file appears whole. Until then its name matches nothing that a client looks for."""
-        final = Path(name)
-        with self._writing(str(final.with_name(f".{final.name}.part"))) as path:
-            try:
-                yield path
-                path.replace(path.with_name(final.name))
-            finally:
-                path.unlink(missing_ok=True)
 
     @contextmanager
     def _writing(self, name: str, status: int = 500) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""The bodies of the routes, and the set-up of a conversation that they add up to."""
+"""The bodies of the routes, and what they add up to: a conversation's set-up, and the input of one decode."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from pydantic import Field
 
-from omni_pipeline import Options
-from omni_pipeline.events import Floats
+from omni_pipeline import Frame, Message, Options
+from omni_pipeline.events import INPUT_RATE, Floats, Picture
+from omni_pipeline.media.pictures import read_picture
 from omni_pipeline.media.recording import read_voice
+from omni_pipeline.server import media
 from omni_pipeline.server.access import Access, is_client_voice
-from omni_pipeline.server.choices import Knobs
-from omni_pipeline.server.errors import Wire
-from omni_pipeline.server.media import plain_file
+from omni_pipeline.server.errors import RequestError
+from omni_pipeline.server.wire import Knobs, Wire
 
 # What stands on the other side of the reference voice when a client sends only one half of the prompt.
 _BEFORE = "<|im_start|>system\nStreaming Duplex Conversation! You are a helpful assistant.\n<|audio_start|>"
 _AFTER = "<|audio_end|><|im_end|>\n"
+_MOST_PREFILLS = 256
 
 
-class Update(Knobs):
+class SessionConfig(Knobs):
     media_type: Literal[1, 2] | None = None
     msg_type: Literal[1, 2] | None = None
     duplex_mode: bool | None = None
@@ -36,7 +39,7 @@ class Update(Knobs):
         return any(value is not None for value in fields)
 
 
-class Init(Update):
+class OmniInit(SessionConfig):
     output_dir: str = "./tools/omni/output"
 
 
@@ -53,10 +56,6 @@ class Decode(Knobs):
     round_idx: int = Field(default=-1, ge=-1, lt=2**31)
 
 
-class Break(Wire):
-    reason: str = ""
-
-
 class Reset(Wire):
     duplex_mode: bool | None = None
 
@@ -71,22 +70,19 @@ class Setup:
     voice: Floats | None = None
     notices: tuple[str, ...] = ()
 
-    def changed(self, body: Update, access: Access) -> Setup:
-        """Reads the voice, which the client may delete as soon as it has our reply."""
+    def changed(self, body: SessionConfig, access: Access) -> Setup:
+        """This with a request applied. It reads the voice, which the client may delete once it has our reply."""
         duplex = self.duplex if body.duplex_mode is None else body.duplex_mode
         prompt = self.prompt if duplex == self.duplex else None
         if body.voice_clone_prompt or body.assistant_prompt:
             before, after = prompt or (_BEFORE, _AFTER)
             prompt = body.voice_clone_prompt or before, body.assistant_prompt or after
-        media = body.msg_type or body.media_type
-        speech = {} if body.use_tts is None else {"speech": body.use_tts}
-        setup = replace(
-            self,
-            duplex=duplex,
-            prompt=prompt,
-            pictures=media == 2 if media else self.pictures,
-            settings=self.settings | body.settings() | speech,
-        )
+        media_type = body.msg_type or body.media_type
+        pictures = media_type == 2 if media_type else self.pictures
+        settings = self.settings | body.settings()
+        if body.use_tts is not None:
+            settings["speech"] = body.use_tts
+        setup = replace(self, duplex=duplex, prompt=prompt, pictures=pictures, settings=settings)
         return setup._with_voice(body.voice_audio, access) if body.voice_audio else setup
 
     def options(self) -> Options:
@@ -98,4 +94,48 @@ class Setup:
             # Comni's default is relative to its own folder, and it starts the server in another.
             notice = f"{name} is not in the server's working directory, so the server's own voice is used"
             return replace(self, voice_name=name, voice=None, notices=(notice,))
-        return replace(self, voice_name=name, voice=read_voice(plain_file(path)), notices=())
+        return replace(self, voice_name=name, voice=read_voice(media.plain_file(path)), notices=())
+
+
+class Unit:
+    """Prefills joined into one input, which has the first one's number."""
+
+    def __init__(self, cnt: int, *, duplex: bool) -> None:
+        self.cnt = cnt
+        self.settings: dict[str, object] = {}  # which hold from its decode on
+        self._longest_s = media.LONGEST_STEP_S if duplex else media.LONGEST_MESSAGE_S
+        self._items: list[str | Floats | Picture] = []
+        self._pixels = media.PixelBudget()
+        self._prefills = self._samples = 0
+
+    def add(self, body: Prefill, access: Access, *, sees: bool) -> None:
+        """Read the files now: clients delete them as soon as they have the reply. A refusal adds nothing."""
+        if self._prefills == _MOST_PREFILLS:
+            raise RequestError(413, f"at most {_MOST_PREFILLS} prefills may come before a decode")
+        sound = np.empty(0, np.float32)
+        if body.audio_path_prefix:
+            sound = media.read_sound(media.plain_file(access.path(body.audio_path_prefix)), self._longest_s)
+        if self._samples + len(sound) > self._longest_s * INPUT_RATE:
+            raise RequestError(413, f"at most {self._longest_s} s of sound may come before a decode")
+        if body.img_path_prefix:
+            path = media.plain_file(access.path(body.img_path_prefix))
+            if sees:
+                self._items.append(self._pixels.take(read_picture(path)))
+        self._items += [item for item in (sound, body.text) if len(item)]
+        if body.max_slice_nums > 0:
+            self.settings["max_slices"] = body.max_slice_nums
+        self._samples += len(sound)
+        self._prefills += 1
+
+    def frame(self, frame_samples: int) -> Frame:
+        """The input, filled up with silence to whole frames, so that the decode has an answer."""
+        arrays = [item for item in self._items if isinstance(item, np.ndarray)]
+        silence = np.zeros(-self._samples % frame_samples if self._samples else frame_samples, np.float32)
+        return Frame(
+            np.concatenate([*(item for item in arrays if item.ndim == 1), silence], dtype=np.float32),
+            tuple(item.astype(np.uint8, copy=False) for item in arrays if item.ndim == 3),
+            text="".join(item for item in self._items if isinstance(item, str)),
+        )
+
+    def message(self) -> Message:
+        return Message("user", self._items)

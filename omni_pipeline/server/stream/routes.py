@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
@@ -14,19 +13,19 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import Access
-from omni_pipeline.server.choices import reply_tokens
-from omni_pipeline.server.errors import RequestError, error_body, parse, status_of
-from omni_pipeline.server.host import Host, Session
+from omni_pipeline.server.errors import RequestError, error_body, message_of, status_of
+from omni_pipeline.server.host import Host, Lease
 from omni_pipeline.server.stream.output_dir import OutputDir
-from omni_pipeline.server.stream.requests import Break, Decode, Init, Prefill, Reset, Setup, Update
-from omni_pipeline.server.stream.talk import Json, Talk
-from omni_pipeline.server.stream.unit import Unit
+from omni_pipeline.server.stream.requests import Decode, OmniInit, Prefill, Reset, SessionConfig, Setup, Unit
+from omni_pipeline.server.stream.talk import Talk
+from omni_pipeline.server.wire import Json, Reason, parse, server_sent
 
 IDLE_S = 30  # the protocol has no goodbye, so a client that is silent for this long gives way to another
 
 
 def stream_router(host: Host, access: Access) -> APIRouter:
-    router, client = APIRouter(prefix="/v1/stream"), _Client(host, access)
+    router = APIRouter(prefix="/v1/stream")
+    client = _Client(host, access)
     for name in ("omni_init", "update_session_config", "prefill", "decode", "reset"):
         router.add_api_route(f"/{name}", getattr(client, name), methods=["POST"], response_model=None)
     router.add_api_route("/break", client.interrupt, methods=["POST"], response_model=None)
@@ -34,23 +33,23 @@ def stream_router(host: Host, access: Access) -> APIRouter:
 
 
 class _Client:
-    """Requests do not say who sends them, so all count as one client's."""
+    """The routes' handlers and their state. Requests do not say who sends them, so all count as one client's."""
 
-    _session: Session
+    _lease: Lease
     _output: OutputDir
     _initial: Setup  # omni_init's, on which each later session builds
     _setup: Setup
 
     def __init__(self, host: Host, access: Access) -> None:
-        self._host, self._access = host, access
+        self._host = host
+        self._access = access
         self._turn = asyncio.Lock()  # calls change the state one at a time; only break does not queue
         self._talk: Talk | None = None
         self._unit: Unit | None = None
-        self._max_slices: int | None = None
         self._awaits_prompt = False
 
     async def omni_init(self, request: Request) -> Json:
-        body = parse(Init, await request.body())
+        body = parse(OmniInit, await request.body())
         if not (body.msg_type or body.media_type):
             raise OmniError("media_type is required: 1 for sound, 2 for sound and pictures")
         async with self._turn:
@@ -60,11 +59,12 @@ class _Client:
             setup = await asyncio.to_thread(Setup().changed, body, self._access)
             await asyncio.to_thread(output.check)
             await self._restart(setup, output)
-            self._initial, self._awaits_prompt = setup, True
+            self._initial = setup
+            self._awaits_prompt = True
             return self._state()
 
     async def update_session_config(self, request: Request) -> Json:
-        body = parse(Update, await request.body())
+        body = parse(SessionConfig, await request.body())
         async with self._turn:
             self._require_init()
             if body.starts_session:
@@ -75,7 +75,7 @@ class _Client:
             return self._state()
 
     async def reset(self, request: Request) -> Json:
-        body = Update(duplex_mode=parse(Reset, await request.body()).duplex_mode)
+        body = SessionConfig(duplex_mode=parse(Reset, await request.body()).duplex_mode)
         async with self._turn:
             self._require_init()
             await self._restart(self._setup.changed(body, self._access), self._output)
@@ -92,12 +92,11 @@ class _Client:
                 sees = self._setup.pictures and "pictures" in self._host.engine.abilities
                 if body.img_path_prefix and not sees:
                     notices.append("this conversation has no vision, so its pictures are not used")
-                unit = self._unit or Unit(body.cnt, self._setup.duplex)
-                await asyncio.to_thread(unit.add, body, self._access, sees)
+                unit = self._unit or Unit(body.cnt, duplex=self._setup.duplex)
+                await asyncio.to_thread(unit.add, body, self._access, sees=sees)
                 self._unit = unit
-                self._max_slices = body.max_slice_nums if body.max_slice_nums > 0 else self._max_slices
             elif body.audio_path_prefix and not self._setup.voice_name:
-                voice = Update(voice_audio=body.audio_path_prefix)
+                voice = SessionConfig(voice_audio=body.audio_path_prefix)
                 await self._restart(await asyncio.to_thread(self._setup.changed, voice, self._access), self._output)
             self._awaits_prompt = False
             return self._success(notices) | {"audio_path_prefix": body.audio_path_prefix, "cnt": body.cnt}
@@ -112,56 +111,48 @@ class _Client:
                 raise OmniError("there is nothing to decode: send a prefill first")
             if not self._setup.duplex and 0 <= body.round_idx <= talk.last_number:
                 raise OmniError(f"round_idx should be above {talk.last_number}, the last round's, not {body.round_idx}")
-            slices = {"max_slices": self._max_slices} if self._max_slices else {}
-            talk.live.conversation.change(body.settings() | slices)
-            unit, self._unit = self._unit, None
+            unit = self._unit
+            talk.live.conversation.change(body.settings() | unit.settings)
+            self._unit = None
             if self._setup.duplex:
                 events = await talk.step(unit.frame(self._host.description["frame_samples"]), unit.cnt)
             else:
                 index = max(body.round_idx, talk.last_number + 1)
-                events = await talk.answer(unit.message(), index, reply_tokens(self._host.engine))
+                events = await talk.answer(unit.message(), index, self._lease.reply_tokens)
         first = await anext(events)  # until now a failure can still have a status
         if body.stream:
-            return StreamingResponse(self._lines(first, events), media_type="text/event-stream")
+            return StreamingResponse(_lines(first, events), media_type="text/event-stream")
         said = [first, *[event async for event in events]]
         text = "".join(event.get("content", "") for event in said)
         return JSONResponse({"success": True, "content": text, "is_listen": said[-2]["is_listen"]})
 
     async def interrupt(self, request: Request) -> Json:
-        body = parse(Break, await request.body())
-        if not self._talk or self._session.closed.is_set():
+        body = parse(Reason, await request.body())
+        if not self._talk or self._lease.closed.is_set():
             return {"success": True, "message": "there is no conversation to interrupt"}
-        self._session.renew(0 if body.reason == "duplex_stop" else None)
+        self._lease.renew(0 if body.reason == "duplex_stop" else None)
         await self._talk.interrupt()
         return {"success": True, "message": "the turn was ended"}
 
-    async def _lines(self, first: Json, events: AsyncGenerator[Json, None]) -> AsyncIterator[str]:
-        """ASCII, because clients split on every Unicode line break."""
-        async with aclosing(events):
-            yield f"data: {json.dumps(first)}\n\n"
-            try:
-                async for event in events:
-                    yield f"data: {json.dumps(event)}\n\n"
-            except OmniError as error:
-                yield f"data: {json.dumps({'error': error_body(error)})}\n\n"
-        yield "data: [DONE]\n\n"
-
     async def _restart(self, setup: Setup, output: OutputDir) -> None:
-        if not hasattr(self, "_session") or self._session.closed.is_set():
-            self._session = await self._host.claim(IDLE_S)
-        self._session.renew()
+        if not hasattr(self, "_lease") or self._lease.closed.is_set():
+            self._lease = await self._host.claim(IDLE_S)
+        self._lease.renew()
         if self._talk:
             await self._talk.close()
         try:
-            live = await self._session.begin(setup.options(), chat=not setup.duplex)
+            live = await self._lease.begin(setup.options(), chat=not setup.duplex)
         except OmniError:
-            self._session.close()
+            self._lease.close()
             raise
-        self._talk, self._setup, self._output = Talk(live, output), setup, output
-        self._unit, self._max_slices, self._awaits_prompt = None, None, False
+        self._talk = Talk(live, output)
+        self._setup = setup
+        self._output = output
+        self._unit = None
+        self._awaits_prompt = False
 
     def _is_prompt(self, body: Prefill) -> bool:
-        """Prefill 0 is the system prompt to the judge, and the user's first input to Comni."""
+        """Whether this prefill is the system prompt, as the judge's first is. Comni's first is the user's input."""
         bare = self._awaits_prompt and not (body.cnt or body.img_path_prefix or body.text)
         return bare and (body.audio_path_prefix in ("", self._setup.voice_name) or not self._setup.voice_name)
 
@@ -172,20 +163,18 @@ class _Client:
 
     def _running(self) -> Talk:
         talk = self._require_init()
-        if self._session.closed.is_set():
-            raise RequestError(409, f"the conversation was closed ({self._session.reason}); call omni_init")
+        if self._lease.closed.is_set():
+            raise RequestError(409, f"the conversation was closed ({self._lease.reason}); call omni_init")
         if talk.error:
-            raise RequestError(
-                status_of(talk.error), f"the conversation has ended: {error_body(talk.error)['message']}"
-            )
-        self._session.renew()
+            raise RequestError(status_of(talk.error), f"the conversation has ended: {message_of(talk.error)}")
+        self._lease.renew()
         return talk
 
     def _success(self, notices: list[str]) -> Json:
-        news = self._session.news([*self._setup.notices, *notices])
-        return {"success": True, "kv_cache_length": self._require_init().live.positions} | (
-            {"notices": news} if news else {}
-        )
+        reply: Json = {"success": True, "kv_cache_length": self._require_init().live.positions}
+        if news := self._lease.news([*self._setup.notices, *notices]):
+            reply["notices"] = news
+        return reply
 
     def _state(self) -> Json:
         settings = self._host.engine.settings.changed(self._setup.settings)
@@ -197,3 +186,14 @@ class _Client:
             "use_tts": settings.speech and "speech" in self._host.engine.abilities,
             "voice_audio_used": self._setup.voice is not None,
         }
+
+
+async def _lines(first: Json, events: AsyncGenerator[Json, None]) -> AsyncIterator[bytes]:
+    async with aclosing(events):
+        yield server_sent(first)
+        try:
+            async for event in events:
+                yield server_sent(event)
+        except OmniError as error:
+            yield server_sent({"error": error_body(error)})
+    yield server_sent("[DONE]")

@@ -5,17 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
-from typing import Any
 
-from omni_pipeline import Decision, Finished, Frame, Message, Speech, Text
-from omni_pipeline.errors import OmniError
-from omni_pipeline.server.errors import RequestError, error_body
+from omni_pipeline import Decision, Finished, Frame, Message, OmniError, Speech, Text
+from omni_pipeline.server.errors import RequestError, message_of
 from omni_pipeline.server.live import Live, Update
 from omni_pipeline.server.stream.output_dir import OutputDir
-
-Json = dict[str, Any]
+from omni_pipeline.server.wire import Json
 
 _REMEMBERED = 8192  # decodes to which speech can still be credited; the queues hold fewer
 _log = logging.getLogger(__name__)
@@ -30,7 +27,6 @@ class Talk:
         self._output = output
         self._numbers: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED)  # each decode's first frame and number
         self._rounds: dict[int, OutputDir] = {}  # by frame, while their speech is being made
-        self._asks = 0
         self._reply: asyncio.Queue[Json | Exception | None] | None = None
         self._states: set[str] = set()  # of the running decode's frames
         self._writing = asyncio.Lock()
@@ -51,33 +47,35 @@ class Talk:
 
     async def answer(self, message: Message, index: int, max_tokens: int) -> AsyncGenerator[Json, None]:
         """A turn-based decode's events."""
-        frame = self._asks + 1
+        frame = self.live.asks + 1
         reply = self._begin(frame, index)
         try:
             self._rounds[frame] = await asyncio.to_thread(self._output.round, index)
             await self.live.ask([message], max_tokens=max_tokens)
         except OmniError:
             self._reply = None
-            await self._give_up([self._rounds.pop(frame)] if frame in self._rounds else [])
+            if frame in self._rounds:
+                await self._give_up(self._rounds.pop(frame))
             raise
-        self._asks = frame
         return self._events(reply)
 
     async def interrupt(self) -> None:
-        """No WAV follows the flag."""
+        """End the turn and write the flag, which no WAV follows."""
         self.interrupted = True
         self.live.interrupt()
         async with self._writing:
             await asyncio.to_thread(self._output.flag)
 
     async def close(self) -> None:
-        """Nothing is written once this returns."""
+        """End the conversation. Nothing is written once this returns."""
         self.live.close()
         await self._reader
 
     def _begin(self, frame: int, number: int) -> asyncio.Queue[Json | Exception | None]:
         self._numbers.append((frame, number))
-        self.last_number, self._states, self.interrupted = number, set(), False
+        self.last_number = number
+        self._states = set()
+        self.interrupted = False
         self._reply = asyncio.Queue()
         return self._reply
 
@@ -98,15 +96,15 @@ class Talk:
                 events = self._say(update)
                 async with self._writing:
                     await asyncio.to_thread(self._write, update, events)
-                self._send(events, update.answered_ms is not None)
+                self._send(events, last=update.answered_ms is not None)
             self._fail(RequestError(409, "the conversation was closed; call omni_init"))
         except Exception as error:
-            _log.error("the conversation failed: %s", error_body(error)["message"])
+            _log.error("the conversation failed: %s", message_of(error))
             self._fail(error)
-            await self._give_up(list(self._rounds.values()))
+            await self._give_up(*self._rounds.values())
 
-    async def _give_up(self, rounds: list[OutputDir]) -> None:
-        """Even a round that failed gets its flag, or Comni waits two minutes for it."""
+    async def _give_up(self, *rounds: OutputDir) -> None:
+        """Write the flags of rounds that failed, or Comni waits two minutes for them."""
         for folder in rounds:
             with suppress(OmniError):
                 await asyncio.to_thread(folder.flag)
@@ -116,30 +114,33 @@ class Talk:
         self.live.close()
         self._send([self.error], last=True)
 
-    def _send(self, events: list[Any], last: bool) -> None:
-        if self._reply:
-            for event in [*events, None] if last else events:
-                self._reply.put_nowait(event)
+    def _send(self, events: Sequence[Json | Exception], *, last: bool) -> None:
+        if self._reply is None:
+            return
+        for event in events:
+            self._reply.put_nowait(event)
         if last:
+            self._reply.put_nowait(None)
             self._reply = None
 
     def _say(self, update: Update) -> list[Json]:
-        event, events = update.event, []
+        event = update.event
+        events: list[Json] = []
         if isinstance(event, Decision | Text) and event.text:
             events.append({"content": event.text, "stop": False, "is_listen": False, "end_of_turn": False})
         if isinstance(event, Decision):
             self._states.add(event.state)
         if update.answered_ms is None:
             return events
-        listen, ms = self._states == {"listen"}, update.ms
+        listen = self._states == {"listen"}
         end: Json = {"content": "", "stop": not listen, "is_listen": listen, "end_of_turn": True}
         if self._states - {"listen"} == {"idle"}:
             end["turn_idle"] = True
         costs = {
-            "vpm_ms": ms.get("vpm", 0.0),
-            "apm_ms": ms.get("apm", 0.0) + ms.get("vad", 0.0),
-            "llm_prefill_ms": ms.get("prefill", 0.0),
-            "cost_llm_ms": ms.get("llm", 0.0),
+            "vpm_ms": update.ms.get("vpm", 0.0),
+            "apm_ms": update.ms.get("apm", 0.0) + update.ms.get("vad", 0.0),
+            "llm_prefill_ms": update.ms.get("prefill", 0.0),
+            "cost_llm_ms": update.ms.get("llm", 0.0),
         }
         metrics = {"event": "metrics", "cnt": self.last_number} | {name: round(v, 3) for name, v in costs.items()}
         return [*events, end | {"kv_cache_length": self.live.positions}, metrics]

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AliasPath, Field
+from pydantic import Field
 
 from omni_pipeline import Engine, OmniError
-from omni_pipeline.server.demo.link import Json
-from omni_pipeline.server.errors import Wire
 from omni_pipeline.server.openai.common import model_name
-from omni_pipeline.server.openai.content import PCM_RATE
 from omni_pipeline.server.openai.realtime.listener import RULES
-
-
-def _at(path: str) -> Any:
-    return Field(default=None, validation_alias=AliasPath(*path.split(".")))
+from omni_pipeline.server.wire import Json, Wire, field_at
 
 
 class Format(Wire):
@@ -37,10 +31,10 @@ class Wishes(Wire):
     instructions: str | None = None
     output_modalities: Annotated[list[Literal["text", "audio"]], Field(min_length=1)] | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | Literal["inf"] | None = None
-    detection: Detection | None = _at("audio.input.turn_detection")
-    transcription: Json | None = _at("audio.input.transcription")
-    input_format: Format | None = _at("audio.input.format")
-    output_format: Format | None = _at("audio.output.format")
+    detection: Detection | None = field_at("audio.input.turn_detection")
+    transcription: Json | None = field_at("audio.input.transcription")
+    input_format: Format | None = field_at("audio.input.format")
+    output_format: Format | None = field_at("audio.output.format")
     metadata: dict[str, str] | None = None
     conversation: Literal["auto"] = "auto"
     input: object = None
@@ -49,23 +43,19 @@ class Wishes(Wire):
 
 
 @dataclass(frozen=True)
-class Config:
+class RealtimeConfig:
     spoken: bool
     detection: Detection | None
     instructions: str | None = None
     max_output_tokens: int | Literal["inf"] = "inf"
     transcription: Json | None = None
 
-    @classmethod
-    def default(cls, engine: Engine) -> Config:
-        return cls("speech" in engine.abilities, Detection() if "sound" in engine.abilities else None)
-
     @property
     def modalities(self) -> list[str]:
         return ["audio" if self.spoken else "text"]
 
-    def changed(self, wishes: Wishes, engine: Engine) -> Config:
-        """What is left out stays, and null switches off."""
+    def changed(self, wishes: Wishes, engine: Engine) -> RealtimeConfig:
+        """This with the wishes applied. What is left out stays, and null switches off."""
         if wishes.tools or wishes.prompt or wishes.input is not None:
             raise OmniError("tools, prompt and input are not supported; leave them out")
         given = wishes.model_fields_set & {"instructions", "detection", "transcription"}
@@ -81,8 +71,8 @@ class Config:
 
     def describe(self, session_id: str, engine: Engine) -> Json:
         """What is in effect, which for the voice and the detector's rules may not be what was asked for."""
-        pcm = {"type": "audio/pcm", "rate": PCM_RATE}
-        detection = self.detection and self.detection.model_dump() | RULES
+        pcm = Format().model_dump()
+        detection = self.detection.model_dump() | RULES if self.detection else None
         return {
             "type": "realtime",
             "object": "realtime.session",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,15 +14,14 @@ from pydantic import Field
 from omni_pipeline import Engine, Message, OmniError
 from omni_pipeline.events import INPUT_RATE, Floats, Picture
 from omni_pipeline.media.sound import check_length
-from omni_pipeline.server.demo.link import Json
-from omni_pipeline.server.errors import Wire
 from omni_pipeline.server.media import LONGEST_MESSAGE_S, PixelBudget
-from omni_pipeline.server.openai.common import new_id
-from omni_pipeline.server.openai.content import PCM_RATE, read_image, read_pcm
+from omni_pipeline.server.openai.common import PCM_RATE, read_image, read_pcm
+from omni_pipeline.server.wire import Json, Wire, new_id
 
 Role = Literal["system", "user", "assistant"]
 
-_MOST_ITEMS, _MOST_BYTES = 1024, 2**30  # beyond these the oldest leave; no context holds so much
+_MOST_ITEMS = 1024  # beyond this many, or this much, the oldest leave; no context holds so much
+_MOST_BYTES = 2**30
 _SPOKEN_BYTES_PER_S = 15  # of UTF-8, which is about right for both English and Chinese
 
 
@@ -32,8 +32,10 @@ class Content:
     array: Floats | Picture | None = None
 
     def describe(self) -> Json:
+        if self.type == "input_image":
+            return {"type": self.type}
         key = "transcript" if self.type.endswith("audio") else "text"
-        return {"type": self.type} | ({} if self.type == "input_image" else {key: self.text})
+        return {"type": self.type, key: self.text}
 
 
 @dataclass(eq=False)
@@ -49,7 +51,7 @@ class Item:
         return about | {"status": self.status, "content": [each.describe() for each in self.content]}
 
     def message(self) -> Message:
-        parts = [each.text or "" if each.array is None else each.array for each in self.content]
+        parts = [(each.text or "") if each.array is None else each.array for each in self.content]
         return Message(self.role, [part for part in parts if len(part)])
 
     def size(self) -> int:
@@ -59,7 +61,8 @@ class Item:
         """Keep the words that were heard in `ms`, taking speech to be even."""
         if [each.type for each in self.content] != ["output_audio"]:
             raise OmniError(f"{self.id} is not a spoken reply, so it cannot be truncated")
-        if ms > (length_ms := -(-self.samples * 1000 // PCM_RATE)):
+        length_ms = math.ceil(self.samples * 1000 / PCM_RATE)
+        if ms > length_ms:
             raise OmniError(f"audio_end_ms is {ms}, but {self.id} has {length_ms} ms of audio")
         text = self.content[0].text or ""
         data = text.encode()
@@ -69,7 +72,8 @@ class Item:
         kept = data[:heard].decode(errors="ignore")
         if re.match(r"[A-Za-z0-9']", text[len(kept) :]):
             kept = re.sub(r"[A-Za-z0-9']+$", "", kept)
-        self.content[0].text, self.samples = kept.rstrip(), ms * PCM_RATE // 1000
+        self.content[0].text = kept.rstrip()
+        self.samples = ms * PCM_RATE // 1000
 
 
 class NewContent(Wire):
@@ -105,14 +109,20 @@ class NewItem(Wire):
 
 class Items(list[Item]):
     def find(self, item_id: str) -> Item:
-        if item := next((each for each in self if each.id == item_id), None):
-            return item
+        for item in self:
+            if item.id == item_id:
+                return item
         raise OmniError(f"the conversation has no item {item_id}")
 
     def add(self, item: Item, after: str | None = None) -> None:
         if any(each.id == item.id for each in self):
             raise OmniError(f"the conversation already has an item {item.id}")
-        self.insert(len(self) if after is None else 0 if after == "root" else self.index(self.find(after)) + 1, item)
+        if after is None:
+            self.append(item)
+        elif after == "root":
+            self.insert(0, item)
+        else:
+            self.insert(self.index(self.find(after)) + 1, item)
 
     def before(self, item: Item) -> str | None:
         return self[self.index(item) - 1].id if item in self[1:] else None
@@ -122,6 +132,6 @@ class Items(list[Item]):
 
 
 def require(engine: Engine, ability: str) -> None:
-    """Checked when an item comes, since one that the engine refuses would spoil every later response."""
+    """Refuse an item as it comes, since one that the engine cannot take would spoil every later response."""
     if ability not in engine.abilities:
         raise OmniError(f"this engine does not support {ability}")

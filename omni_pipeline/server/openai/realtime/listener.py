@@ -14,13 +14,13 @@ from omni_pipeline.lite.turns import STEP, Began, SpeechDetector, SpeechModel, U
 from omni_pipeline.media.framing import Framer
 from omni_pipeline.media.sound import check_length
 from omni_pipeline.server.media import LONGEST_MESSAGE_S
-from omni_pipeline.server.openai.content import PCM_RATE
+from omni_pipeline.server.openai.common import PCM_RATE
 
 RULES = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 320, "silence_duration_ms": 640}  # `Utterances`'
 _LEAD_STEPS = 20  # kept while nobody talks: the padding, and the speech that it takes to be sure
 
 
-class Mark(NamedTuple):
+class TurnEdge(NamedTuple):
     ms: int  # since the session's first sample
     sound: Floats | None  # None where speech starts, and the whole turn where it stops
 
@@ -33,21 +33,22 @@ class Listener:
 
     def clear(self) -> None:
         self._resampler = soxr.ResampleStream(PCM_RATE, INPUT_RATE, 1)
-        self._framer, self._utterances = Framer(STEP), Utterances()
+        self._framer = Framer(STEP)
+        self._utterances = Utterances()
         self._steps: deque[Floats] = deque()
         self._position = self._received * INPUT_RATE // PCM_RATE  # where `_steps` ends
 
-    def add(self, pcm: Floats, detect: bool) -> list[Mark]:
+    def add(self, pcm: Floats, *, detect: bool) -> list[TurnEdge]:
         held_s = 0 if detect else len(self._steps) * STEP / INPUT_RATE
         check_length(held_s + len(pcm) / PCM_RATE, LONGEST_MESSAGE_S, "the input audio buffer")
         self._received += len(pcm)
-        marks = []
+        edges = []
         for frame in self._framer.add(Frame(self._resampler.resample_chunk(pcm))):
             self._steps.append(frame.sound)
             self._position += STEP
             if detect:
-                marks += self._detect(frame.sound)
-        return marks
+                edges += self._detect(frame.sound)
+        return edges
 
     def take(self) -> Floats:
         """All that the buffer holds. It is empty afterwards."""
@@ -58,17 +59,17 @@ class Listener:
             raise OmniError("the input audio buffer is empty")
         return np.concatenate(steps)
 
-    def _detect(self, step: Floats) -> list[Mark]:
+    def _detect(self, step: Floats) -> list[TurnEdge]:
         found = list(self._utterances.add(step, self._detector(step)))
         if len(self._steps) * STEP >= LONGEST_MESSAGE_S * INPUT_RATE:
             found += self._utterances.finish()
-        marks = []
+        edges = []
         for each in found:
             if isinstance(each, Began):
-                marks.append(Mark((self._position - len(self._steps) * STEP) * 1000 // INPUT_RATE, None))
+                edges.append(TurnEdge((self._position - len(self._steps) * STEP) * 1000 // INPUT_RATE, None))
             elif each.ends_turn:
-                marks.append(Mark(self._position * 1000 // INPUT_RATE, np.concatenate(self._steps)))
+                edges.append(TurnEdge(self._position * 1000 // INPUT_RATE, np.concatenate(self._steps)))
                 self._steps.clear()
         while not self._utterances.talking and len(self._steps) > _LEAD_STEPS:
             self._steps.popleft()
-        return marks
+        return edges

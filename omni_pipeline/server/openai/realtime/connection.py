@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from pydantic import Field
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from omni_pipeline import Engine, OmniError
+from omni_pipeline import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.server.demo.link import Json
-from omni_pipeline.server.demo.routes import IDLE_S, until_closed
-from omni_pipeline.server.errors import RequestError, Wire, parse, status_of
-from omni_pipeline.server.host import Host, Session
-from omni_pipeline.server.openai.common import new_id
-from omni_pipeline.server.openai.content import read_pcm
-from omni_pipeline.server.openai.realtime.config import Config, Wishes
+from omni_pipeline.server.errors import RequestError, status_of
+from omni_pipeline.server.host import Host, Lease
+from omni_pipeline.server.openai.common import read_pcm
+from omni_pipeline.server.openai.realtime.config import Detection, RealtimeConfig, Wishes
 from omni_pipeline.server.openai.realtime.items import Content, Item, Items, NewItem, require
-from omni_pipeline.server.openai.realtime.line import Line
 from omni_pipeline.server.openai.realtime.listener import Listener
-from omni_pipeline.server.openai.realtime.response import Response
+from omni_pipeline.server.openai.realtime.response import RealtimeResponse
+from omni_pipeline.server.openai.realtime.socket import RealtimeSocket
+from omni_pipeline.server.wire import IDLE_S, Json, Wire, new_id, parse, until_closed
 
 
-class Update(Wire):
+class SessionUpdate(Wire):
     session: Wishes
 
 
@@ -47,34 +45,38 @@ class Truncate(Named):
 
 
 class Respond(Wire):
-    response: Wishes | None = None
+    response: Wishes = Wishes()
 
 
-async def take_call(host: Host, socket: WebSocket) -> None:
-    await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
-    line = Line(socket)
+async def serve_realtime(host: Host, websocket: WebSocket) -> None:
+    await websocket.accept("realtime" if "realtime" in websocket.scope.get("subprotocols", ()) else None)
+    socket = RealtimeSocket(websocket)
     try:
-        with await host.claim(IDLE_S) as session:
-            call = Call(line, session, host.engine, await asyncio.to_thread(Listener))
-            await until_closed(session, [call.listen(), call.respond()])
-        raise RequestError(503, f"the session was closed ({host.failure or session.reason})")
+        with closing(await host.claim(IDLE_S)) as lease:
+            connection = Connection(socket, lease, await asyncio.to_thread(Listener))
+            await until_closed(lease.closed, connection.listen(), connection.respond())
+        raise RequestError(503, f"the session was closed ({host.failure or lease.reason})")
     except WebSocketDisconnect:
         pass
     except Exception as error:
         with suppress(WebSocketDisconnect, RuntimeError):
-            await line.refuse(error)
-            await socket.close(1013 if status_of(error) == 409 else 1011)
+            await socket.refuse(error)
+            await websocket.close(1013 if status_of(error) == 409 else 1011)
 
 
-class Call:
-    """Events are handled in order. Responses run beside them, one at a time."""
+class Connection:
+    """A client's session. Its events are handled in order, and its responses run beside them, one at a time."""
 
-    def __init__(self, line: Line, session: Session, engine: Engine, listener: Listener) -> None:
-        self._line, self._session, self._engine, self._listener = line, session, engine, listener
-        self._config, self._items = Config.default(engine), Items()
+    def __init__(self, socket: RealtimeSocket, lease: Lease, listener: Listener) -> None:
+        self._socket = socket
+        self._lease = lease
+        self._listener = listener
+        detection = Detection() if "sound" in lease.engine.abilities else None
+        self._config = RealtimeConfig(spoken="speech" in lease.engine.abilities, detection=detection)
+        self._items = Items()
         self._speech_id = new_id("item")  # of the item that the audio buffer will become
-        self._response: Response | None = None
-        self._waiting = asyncio.Queue[Response]()
+        self._response: RealtimeResponse | None = None
+        self._waiting = asyncio.Queue[RealtimeResponse]()
         self._handlers: dict[str, Callable[[Json], Awaitable[None]]] = {
             "session.update": self._update,
             "input_audio_buffer.append": self._append,
@@ -84,7 +86,7 @@ class Call:
             "conversation.item.retrieve": self._retrieve,
             "conversation.item.truncate": self._truncate,
             "conversation.item.delete": lambda event: self._delete(self._items.find(parse(Named, event).item_id)),
-            "response.create": lambda event: self._begin(parse(Respond, event).response or Wishes()),
+            "response.create": lambda event: self._begin(parse(Respond, event).response),
             "response.cancel": self._cancel,
         }
 
@@ -93,39 +95,41 @@ class Call:
         while True:
             event: Json = {}
             try:
-                event = await self._line.receive()
-                self._session.renew()
+                event = await self._socket.receive()
+                self._lease.renew()
                 if event["type"] not in self._handlers:
                     raise OmniError(f"{event['type']} is not supported")
                 await self._handlers[event["type"]](event)
             except OmniError as error:  # the session goes on, as the protocol has it
-                await self._line.refuse(error, event.get("event_id"))
+                await self._socket.refuse(error, event.get("event_id"))
 
     async def respond(self) -> None:
         while True:
-            result = await (await self._waiting.get()).run()
+            response = await self._waiting.get()
+            result = await response.run()
             self._response = None
-            await self._line.send("response.done", response=result)
+            await self._socket.send("response.done", response=result)
             self._waiting.task_done()
 
     async def _send_session(self, kind: str) -> None:
-        await self._line.send(kind, session=self._config.describe(self._session.id, self._engine))
+        await self._socket.send(kind, session=self._config.describe(self._lease.id, self._lease.engine))
 
     async def _update(self, event: Json) -> None:
-        self._config = self._config.changed(parse(Update, event).session, self._engine)
+        self._config = self._config.changed(parse(SessionUpdate, event).session, self._lease.engine)
         await self._send_session("session.updated")
 
     async def _append(self, event: Json) -> None:
-        require(self._engine, "sound")
-        pcm, detection = read_pcm(parse(Append, event).audio, "audio"), self._config.detection
-        for ms, sound in await asyncio.to_thread(self._listener.add, pcm, detection is not None):
+        require(self._lease.engine, "sound")
+        pcm = read_pcm(parse(Append, event).audio, "audio")
+        detection = self._config.detection
+        for ms, sound in await asyncio.to_thread(self._listener.add, pcm, detect=detection is not None):
             assert detection
             if sound is None:
-                await self._line.send("input_audio_buffer.speech_started", audio_start_ms=ms, item_id=self._speech_id)
+                await self._socket.send("input_audio_buffer.speech_started", audio_start_ms=ms, item_id=self._speech_id)
                 if detection.interrupt_response:
                     await self._stop("turn_detected")
             else:
-                await self._line.send("input_audio_buffer.speech_stopped", audio_end_ms=ms, item_id=self._speech_id)
+                await self._socket.send("input_audio_buffer.speech_stopped", audio_end_ms=ms, item_id=self._speech_id)
                 await self._commit(sound)
                 if detection.create_response:
                     await self._waiting.join()
@@ -135,30 +139,29 @@ class Call:
         item = Item("user", [Content("input_audio", array=sound)], self._speech_id)
         self._speech_id = new_id("item")
         self._items.add(item)
-        await self._line.send(
-            "input_audio_buffer.committed", item_id=item.id, previous_item_id=self._items.before(item)
-        )
+        previous = self._items.before(item)
+        await self._socket.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)
         await self._announce(item)
 
     async def _clear(self, _: Json) -> None:
         self._listener.clear()
-        await self._line.send("input_audio_buffer.cleared")
+        await self._socket.send("input_audio_buffer.cleared")
 
     async def _create(self, event: Json) -> None:
         create = parse(Create, event)
-        item = await asyncio.to_thread(create.item.read, self._engine)
+        item = await asyncio.to_thread(create.item.read, self._lease.engine)
         self._items.add(item, create.previous_item_id)
         await self._announce(item)
 
     async def _announce(self, item: Item) -> None:
         for kind in ("conversation.item.added", "conversation.item.done"):
-            await self._line.send(kind, previous_item_id=self._items.before(item), item=item.describe())
+            await self._socket.send(kind, previous_item_id=self._items.before(item), item=item.describe())
         while oldest := self._items.excess():
             await self._delete(oldest)
 
     async def _retrieve(self, event: Json) -> None:
         item = self._items.find(parse(Named, event).item_id)
-        await self._line.send("conversation.item.retrieved", item=item.describe())
+        await self._socket.send("conversation.item.retrieved", item=item.describe())
 
     async def _truncate(self, event: Json) -> None:
         cut = parse(Truncate, event)
@@ -166,17 +169,17 @@ class Call:
         if item.status == "in_progress":
             await self._stop("client_cancelled")
         item.truncate(cut.audio_end_ms)
-        await self._line.send("conversation.item.truncated", **cut.model_dump())
+        await self._socket.send("conversation.item.truncated", **cut.model_dump())
 
     async def _delete(self, item: Item) -> None:
         self._items.remove(item)
-        await self._line.send("conversation.item.deleted", item_id=item.id)
+        await self._socket.send("conversation.item.deleted", item_id=item.id)
 
     async def _begin(self, wishes: Wishes) -> None:
         if self._response:
             raise OmniError(f"response {self._response.id} is in progress; cancel it, or wait for response.done")
-        config = self._config.changed(wishes, self._engine)
-        self._response = Response(self._line, self._session, self._engine, self._items, config, wishes.metadata)
+        config = self._config.changed(wishes, self._lease.engine)
+        self._response = RealtimeResponse(self._socket, self._lease, self._items, config, wishes.metadata)
         await self._response.open()
         self._waiting.put_nowait(self._response)
 

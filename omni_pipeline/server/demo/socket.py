@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import MAX_MESSAGE_BYTES
-from omni_pipeline.server.live import Update
+from omni_pipeline.server.errors import RequestError
+from omni_pipeline.server.wire import Json, W, parse, receive_json, send_json
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
-SEND_S = 20  # a client that takes nothing for this long has gone
 MAX_BACKLOG_BYTES = 2 * MAX_MESSAGE_BYTES
 _BYTES_PER_INPUT = 4096  # what an input costs us besides its text
+_GOODBYE_S = 1
 _METRICS = {
     "prefill_ms": ("vad", "vpm", "apm", "prefill"),
     "generate_ms": ("llm",),
@@ -28,44 +28,33 @@ _METRICS = {
 }
 
 
-class ProtocolError(OmniError):
-    """A fault with a `reason` of its own for `session.closed`."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
-class Link:
+class DemoSocket:
     def __init__(self, socket: WebSocket) -> None:
-        self.socket = socket
+        self._socket = socket
         self.session_id = ""
 
-    async def receive(self, kind: str, key: str) -> tuple[object, int]:
+    async def receive(self, model: type[W], kind: str, key: str) -> tuple[W, int]:
         """The next message, which must be of this type: what it holds under `key`, and its size."""
-        frame = await self.socket.receive()
-        if frame["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
-        text = frame.get("text") or ""
-        try:
-            message = json.loads(text)
-        except (ValueError, RecursionError):
-            raise ProtocolError("invalid_json", "a message should be a text frame of JSON") from None
+        message, size = await receive_json(self._socket, "a message should be a text frame of JSON")
         if not isinstance(message, dict) or message.get("type") != kind:
-            raise ProtocolError("unexpected_message_type", f"this message should be an object of type {kind}")
+            refusal = f"this message should be an object of type {kind}"
+            raise RequestError(400, refusal, reason="unexpected_message_type")
         if not isinstance(message.setdefault(key, {}), dict):
             raise OmniError(f"{key} should be a JSON object")
-        return message[key], len(text)
+        return parse(model, message[key]), size
 
     async def send(self, kind: str, /, **fields: Any) -> None:
-        """Fields that are None or empty lists are left out, but for `audio`."""
+        """Send an event. Fields that are None or empty lists are left out, but for `audio`."""
         given = {name: value for name, value in fields.items() if value not in (None, []) or name == "audio"}
         event = {"type": kind, "session_id": self.session_id, "server_send_ts": time.time(), **given}
-        try:
-            async with asyncio.timeout(SEND_S):
-                await self.socket.send_text(json.dumps(event))
-        except (TimeoutError, RuntimeError):
-            raise WebSocketDisconnect from None
+        await send_json(self._socket, event)
+
+    async def goodbye(self, reason: str, code: int, diagnostic: Json | None = None) -> None:
+        """Send `session.closed` and hang up. Free the engine first: the Demo's worker counts on that."""
+        with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
+            async with asyncio.timeout(_GOODBYE_S):
+                await self.send("session.closed", reason=reason, diagnostic=diagnostic)
+                await self._socket.close(code)
 
 
 class Backlog(Generic[T]):
@@ -78,7 +67,8 @@ class Backlog(Generic[T]):
     def put(self, item: T, size: int) -> None:
         self._bytes += size + _BYTES_PER_INPUT
         if self._bytes > MAX_BACKLOG_BYTES:
-            raise ProtocolError("overloaded", f"over {MAX_BACKLOG_BYTES >> 20} MiB of input waits for the engine")
+            message = f"over {MAX_BACKLOG_BYTES >> 20} MiB of input waits for the engine"
+            raise RequestError(400, message, reason="overloaded")
         self._inputs.put_nowait((item, size))
 
     async def get(self) -> T:
@@ -87,15 +77,19 @@ class Backlog(Generic[T]):
         return item
 
 
-def metrics(update: Update | None = None, positions: int = 0) -> Json:
+def metrics(stage_ms: dict[str, float], answered_ms: float | None = None, positions: int = 0) -> Json:
     """The Demo's keys, and our own `stage_ms`."""
-    ms = dict(update.ms) if update else {}
-    result: Json = {"backend": "omni_pipeline"} | ({"kv_cache_length": positions} if positions else {})
+    ms = dict(stage_ms)
+    result: Json = {"backend": "omni_pipeline"}
+    if positions:
+        result["kv_cache_length"] = positions
     for key, stages in _METRICS.items():
         if any(stage in ms for stage in stages):
             result[key] = round(sum(ms.get(stage, 0) for stage in stages), 3)
-    if update and update.answered_ms is not None:
-        result["wall_clock_ms"] = round(update.answered_ms, 3)
+    if answered_ms is not None:
+        result["wall_clock_ms"] = round(answered_ms, 3)
     if "prefill" in ms:
         ms["llm"] = ms.get("llm", 0) + ms.pop("prefill")
-    return result | ({"stage_ms": {stage: round(each, 3) for stage, each in ms.items()}} if ms else {})
+    if ms:
+        result["stage_ms"] = {stage: round(each, 3) for stage, each in ms.items()}
+    return result
