@@ -122,6 +122,7 @@ def test_chat_takes_a_video(server, shared):
         assert done["text"] == CHAT_REPLY and done["metrics"]["kv_cache_length"] > 2 * 64
 
 
+@pytest.mark.slow
 def test_lite_chats(lite_server):
     with lite_server.session(mode="turn_based") as client:
         messages = [{"role": "user", "content": "What is the capital of Italy?"}]

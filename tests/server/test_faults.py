@@ -137,6 +137,7 @@ def test_a_client_that_never_reads_counts_as_gone(monkeypatch):
         asyncio.run(wire.send_json(Full(), {"type": "session.created"}))
 
 
+@pytest.mark.slow
 def test_conversations_leave_no_threads_or_descriptors_behind(server):
     def held():
         process = psutil.Process(server.process.pid)
@@ -153,6 +154,7 @@ def test_conversations_leave_no_threads_or_descriptors_behind(server):
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "broken on purpose"), ("hold", "no progress in 3 s")])
+@pytest.mark.slow
 def test_a_dead_engine_ends_the_process(tiny, tmp_path, fault, cause):
     with faulty(tmp_path, tiny, "--no-vision", "--stall-timeout", 3 if fault == "hold" else 120) as server:
         with server.session(config=AT_ONCE) as client:
@@ -163,6 +165,7 @@ def test_a_dead_engine_ends_the_process(tiny, tmp_path, fault, cause):
         assert server.lines[-1].startswith("error: the vocoder stage failed") and cause in server.lines[-1]
 
 
+@pytest.mark.slow
 def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny, monkeypatch):
     async def abandon():
         engine = open_engine(Settings(model=tiny, vision=False, speech=False))
@@ -182,6 +185,7 @@ def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny, mon
     assert "the apm stage failed at frame 1: no progress" in str(asyncio.run(abandon()).failure)
 
 
+@pytest.mark.slow
 def test_sigterm_tells_the_client_and_frees_the_port_even_with_a_stage_stuck(tiny, tmp_path):
     with faulty(tmp_path, tiny, "--no-vision", "--no-tts") as server, server.session() as client:
         with holding(server, "llm") as held:
@@ -194,6 +198,7 @@ def test_sigterm_tells_the_client_and_frees_the_port_even_with_a_stage_stuck(tin
         socket.create_server(("127.0.0.1", int(server.url.rpartition(":")[2]))).close()
 
 
+@pytest.mark.slow
 def test_a_missing_model_file_ends_the_process_and_is_named(linked_tiny, tmp_path):
     (linked_tiny.parent / "token2wav-gguf/hifigan2.gguf").unlink()
     server = Server(tmp_path / "work", "-m", linked_tiny)

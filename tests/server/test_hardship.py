@@ -22,6 +22,7 @@ from omni_pipeline.server.stream import requests
 from omni_pipeline.server.wire import parse
 
 
+@pytest.mark.slow
 def test_a_client_of_a_slow_server_is_told_and_every_input_is_answered(tiny, tmp_path):
     with faulty(tmp_path, tiny, "--set", "max_lag=2") as server:
         with server.session() as client:
@@ -43,6 +44,7 @@ def test_a_dropped_input_does_not_end_the_open_turn():
     assert [delta.kind for event in events for delta in order.add(Update(event, answered_ms=1))] == ["text", "text"]
 
 
+@pytest.mark.slow
 def test_a_native_abort_ends_the_server(tiny, tmp_path):
     with Server(tmp_path, "-m", tiny, "--no-vision", program=[ROOT / "tests/broken.py", "abort"]) as server:
         with server.session(config=AT_ONCE) as client, pytest.raises(ConnectionClosed):

@@ -180,6 +180,7 @@ def test_a_second_client_is_refused(server):
             assert second.first.error.type == "conflict"
 
 
+@pytest.mark.slow
 def test_the_guard_and_a_client_that_hangs_up(tiny, tmp_path):
     faulty = [__file__.replace("test_openai_chat", "faulty")]
     with Server(tmp_path, "-m", tiny, "--token", "key", program=faulty) as server:
@@ -201,6 +202,7 @@ def test_the_guard_and_a_client_that_hangs_up(tiny, tmp_path):
                 list(client.chat.completions.create(model="any", messages=HELLO, stream=True, **SPOKEN))
 
 
+@pytest.mark.slow
 def test_lite_answers_a_spoken_question_aloud(lite_server):
     reply = ask(lite_server, user(clip(france())), **SPOKEN, audio={"voice": "alloy", "format": "wav"})
     assert "Paris" in transcribe(*soundfile.read(io.BytesIO(base64.b64decode(reply.choices[0].message.audio.data))))

@@ -135,6 +135,7 @@ def test_a_bad_event_is_refused_and_the_session_goes_on(server):
         assert words(c.respond()) == CHAT_REPLY
 
 
+@pytest.mark.slow
 def test_lite_finds_the_turn_and_answers_aloud(lite_server):
     with call(lite_server) as c:
         c.update(audio={"input": {"transcription": {"model": "whisper-1"}}})
@@ -148,6 +149,7 @@ def test_lite_finds_the_turn_and_answers_aloud(lite_server):
     assert "Paris" in transcribe(sound(events), 24000)
 
 
+@pytest.mark.slow
 def test_lite_stops_when_cancelled_or_talked_over(lite_server):
     with call(lite_server) as c:
         c.update(instructions="You tell long stories.")
@@ -176,6 +178,7 @@ def test_lite_stops_when_cancelled_or_talked_over(lite_server):
         assert json.loads(c.api.recv_bytes())["item"]["content"] == [{"type": "output_audio", "transcript": ""}]
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs(lite_server):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/openai.md").read_text(), re.DOTALL)
     code = example.replace("http://127.0.0.1:8080", lite_server.url)

@@ -193,6 +193,7 @@ def test_a_bad_request_gets_its_reason_and_costs_nothing(server, route, body, re
     assert positions(server.step(2, loud(1))) > before
 
 
+@pytest.mark.slow
 def test_lite_answers_through_the_files(lite_server):
     from omni_pipeline.commands.duplex import SAMPLE
     from omni_pipeline.media.recording import Recording

@@ -101,6 +101,7 @@ def test_edge_cases(server, trace):
     assert [events[-1]["cnt"] for events in decodes] == [43, 44, 45]
 
 
+@pytest.mark.slow
 def test_errors(tiny, tmp_path, trace):
     lines = list(trace("http_errors"))
     del lines[3]  # a good omni_init, which failed only because that server had no model
