@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from omni_pipeline.engine.conversation import Conversation
     from omni_pipeline.engine.engine import Engine, open_engine
     from omni_pipeline.engine.options import Options
-    from omni_pipeline.errors import ContextError, OmniError
+    from omni_pipeline.errors import BusyError, ContextError, OmniError
     from omni_pipeline.events import Decision, Dropped, Finished, Frame, Heard, Message, Speech, Text
     from omni_pipeline.media.recording import Recording
     from omni_pipeline.runtime.stage import Event, Interrupted
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BusyError",
     "Chat",
     "ContextError",
     "Conversation",
@@ -47,7 +48,7 @@ _HOMES = {
     "settings.loading": ("load_settings",),
     "engine.conversation": ("Conversation",),
     "engine.engine": ("Engine", "open_engine"),
-    "errors": ("ContextError", "OmniError"),
+    "errors": ("BusyError", "ContextError", "OmniError"),
     "events": ("Decision", "Dropped", "Finished", "Frame", "Heard", "Message", "Speech", "Text"),
     "media.recording": ("Recording",),
     "engine.options": ("Options",),

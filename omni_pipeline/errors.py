@@ -9,6 +9,10 @@ class ContextError(OmniError):
     """A request and its reply do not fit the LLM's context."""
 
 
+class BusyError(OmniError):
+    """Every seat of the engine is taken. The same call can succeed once a conversation has ended."""
+
+
 class StageError(OmniError):
     """A stage failed, which ended the conversation. The original exception is the `__cause__`."""
 

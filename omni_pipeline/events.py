@@ -66,6 +66,9 @@ class Speech(Event):
     turn: int
     final: bool  # the turn's last piece
 
+    def _playback(self) -> tuple[float, bool]:
+        return 1000 * len(self.samples) / self.rate, not self.final
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dropped(Event):

@@ -34,6 +34,8 @@ def open_backend(settings: Settings, stages: Collection[str]) -> Backend:
     on_omni = [stage for stage in stages if backend_of(settings, stage) == "omni"]
     if not on_omni:
         return builtin
+    if settings.conversations > 1:
+        raise OmniError(f"conversations is {settings.conversations}, but the omni backend has one seat: use builtin")
     if clashes := [stage for stage in _ON_GGML if stage in stages and stage not in on_omni]:
         raise OmniError(
             f"the {on_omni[0]} stage is on omni and the {clashes[0]} stage on builtin, but their two copies of ggml "

@@ -57,7 +57,7 @@ def _samples(pcm: NDArray[np.int16]) -> Floats:
 def _apm(module: ApmModule, case: Arrays) -> Arrays:
     hearing = module.hearing(seat=0)
     if "reference_pcm" in case:
-        mel, embeddings = hearing.clip(_samples(case["reference_pcm"]))
+        mel, embeddings = alone(hearing.clip(_samples(case["reference_pcm"])))
         return {"mel": mel, "embeddings": embeddings}
     seconds = [alone(hearing.second(_samples(pcm))) for pcm in case["pcm"]]
     mels = [mel for mel, _ in seconds]

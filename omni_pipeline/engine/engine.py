@@ -1,4 +1,4 @@
-"""A loaded model, ready to hold one conversation after another."""
+"""A loaded model, ready to hold as many conversations as it has seats."""
 
 from __future__ import annotations
 
@@ -26,16 +26,18 @@ from omni_pipeline.settings import Settings
 from omni_pipeline.settings.changes import changed, with_chat_defaults
 
 _SWITCH_INTERVAL_S = 1e-4
+# How long work may wait for other conversations', while no listener is waiting for the rest of a turn.
+_DUPLEX_PATIENCE_MS, _CHAT_PATIENCE_MS = 500, 3000
 
 
 class Engine:
-    """Made by `open_engine`. Close it, or use it in a `with` block."""
+    """Made by `open_engine`. Any thread may use it. Close it, or use it in a `with` block."""
 
     def __init__(self, recipe: Recipe, settings: Settings, progress: Callable[[str], None] = lambda _: None) -> None:
         self.settings = settings
         self.abilities = recipe.abilities
         self._recipe = recipe
-        self._pipeline = Pipeline(recipe.nodes, settings.event_queue, settings.stall_timeout)
+        self._pipeline = Pipeline(recipe.nodes, settings.event_queue, settings.stall_timeout, settings.conversations)
         share_process()
         # Before it aborts, ggml would wait for gdb to walk the whole process, while a server still looks healthy.
         os.environ.setdefault("GGML_NO_BACKTRACE", "1")
@@ -77,6 +79,11 @@ class Engine:
             "load_s": round(self._load_s, 3),
         }
 
+    def usage(self) -> dict[str, Any]:
+        """Its `seats`, how many are `taken`, and for each stage the `batches` computed so far, counted by size."""
+        pipeline = self._pipeline
+        return {"seats": self.settings.conversations, "taken": pipeline.seats_taken(), "batches": pipeline.batches()}
+
     def start(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Conversation:
         """Begin a duplex conversation. `observer` gets every span, on the workers' threads."""
         if "duplex" not in self.abilities:
@@ -107,7 +114,7 @@ class Engine:
         return self._recipe.prepare(opening)
 
     def _run(self, opening: Opening) -> Run:
-        run = self._pipeline.start(opening, Timeline())
+        run = self._pipeline.start(opening, Timeline(), _DUPLEX_PATIENCE_MS if opening.duplex else _CHAT_PATIENCE_MS)
         try:
             run.push(opening, frame=0)
             run.barrier(self._recipe.nodes[-1].name)

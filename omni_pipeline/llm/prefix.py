@@ -13,6 +13,8 @@ from omni_pipeline.runtime.batch import Computing
 
 Key = int | bytes  # a token, or the digest of an embedding
 
+_LONGEST_BATCHED_CHUNK = 64  # a longer part of a prompt goes between the live conversations' steps, not into them
+
 
 class PrefixCache(Seat):
     """It outlives a conversation.
@@ -45,7 +47,7 @@ class PrefixCache(Seat):
         return chunks[len(self._chunks) :]
 
     def feed_chunk(self, chunk: Sequence[Position], *, logits: bool) -> Computing[Output]:
-        output = yield from self.feed(chunk, logits=logits)
+        output = yield from self.feed(chunk, logits=logits, apart=len(chunk) > _LONGEST_BATCHED_CHUNK)
         self._chunks.append(_keys(chunk))
         return output
 
@@ -86,11 +88,13 @@ class RollingCache(PrefixCache):
         return _split(prompt[kept:], size, ends=())
 
     def feed_chunk(self, chunk: Sequence[Position], *, logits: bool) -> Computing[Output]:
-        return self.feed(chunk, logits=logits)
+        return self.feed(chunk, logits=logits, apart=len(chunk) > _LONGEST_BATCHED_CHUNK)
 
-    def feed(self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False) -> Computing[Output]:
+    def feed(
+        self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False, apart: bool = False
+    ) -> Computing[Output]:
         self._held += _keys(positions)
-        return super().feed(positions, logits=logits, hidden=hidden)
+        return super().feed(positions, logits=logits, hidden=hidden, apart=apart)
 
     def slide(self, before: Sequence[Position], after: Sequence[Position]) -> None:
         old = _keys(before)

@@ -24,8 +24,10 @@ class Seat:
     def length(self) -> int:
         return self._decoder.length(self._number)
 
-    def feed(self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False) -> Computing[Output]:
-        output = yield from batched(self._decoder.step, Feed(self._number, positions, logits, hidden))
+    def feed(
+        self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False, apart: bool = False
+    ) -> Computing[Output]:
+        output = yield from batched(self._decoder.step, Feed(self._number, positions, logits, hidden), apart)
         finite(output.logits, "the logits", self._decoder.nan_cause)
         finite(output.hidden, "the hidden state", self._decoder.nan_cause)
         return output

@@ -8,7 +8,7 @@ from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import MEL_BINS
 from omni_pipeline.minicpm.interfaces import AudioChunk, AudioEncoder
 from omni_pipeline.minicpm.mel import CLIP_SAMPLES, FFT, MelStream, clip_mel
-from omni_pipeline.runtime.batch import Computing, batched
+from omni_pipeline.runtime.batch import Computing, batched, in_its_turn
 from omni_pipeline.weights.gguf_file import GgufFile
 
 EMBEDDING_SAMPLES = 1600
@@ -43,7 +43,10 @@ class Hearing:
         self._lead = 1
         return mel, embeddings
 
-    def clip(self, samples: Floats) -> tuple[Floats, Floats]:
+    def clip(self, samples: Floats) -> Computing[tuple[Floats, Floats]]:
         starts = range(0, len(samples) - EMBEDDING_SAMPLES + 1, CLIP_SAMPLES)  # a shorter rest has no embedding
-        mels = [clip_mel(self._filters, samples[start : start + CLIP_SAMPLES]) for start in starts]
-        return np.concatenate(mels, axis=1), np.concatenate([self._encoder.clip(mel) for mel in mels])
+        mels, embeddings = [], []
+        for start in starts:
+            mels.append(clip_mel(self._filters, samples[start : start + CLIP_SAMPLES]))
+            embeddings.append((yield from in_its_turn(self._encoder.clip, mels[-1])))
+        return np.concatenate(mels, axis=1), np.concatenate(embeddings)

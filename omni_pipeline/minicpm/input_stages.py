@@ -15,7 +15,7 @@ from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.hearing import EMBEDDING_SAMPLES, Hearing
 from omni_pipeline.minicpm.interfaces import Backend, close_network
 from omni_pipeline.minicpm.sight import Seen, Sight
-from omni_pipeline.runtime.batch import alone
+from omni_pipeline.runtime.batch import Computing, alone
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Lap, Module, Stage
 
@@ -103,37 +103,44 @@ class ApmStage(Stage):
             yield Sounds(item, [finite(embeddings, "the APM's output")])
         elif isinstance(item, Request):
             yield from self._request(item)
+        elif item.reference is None:
+            yield Sounds(item, [])
         else:
-            yield Sounds(item, [] if item.reference is None else [self._reference(item.reference)])
+            embeddings = yield from self._reference(item.reference)
+            yield Sounds(item, [embeddings])
 
-    def _reference(self, samples: Floats) -> Floats:
+    def _reference(self, samples: Floats) -> Computing[Floats]:
         key = samples.astype(np.float32).tobytes()
         if key not in self._references:
+            embeddings = yield from self._clip(samples)
             self._references.clear()
-            self._references[key] = self._clip(samples)
+            self._references[key] = embeddings
         return self._references[key]
 
-    def _request(self, request: Request) -> Iterator[Lap | Sounds]:
+    def _request(self, request: Request) -> Iterator[object]:
         samples = sum(len(part.samples) for part in request.parts() if isinstance(part, Clip))
         check_fit(samples // EMBEDDING_SAMPLES, request.settings.context)
         embeddings = []
         for _, parts in request.messages:
             clips = [part for part in parts if isinstance(part, Clip)]
-            track = iter(self._track([clip.samples for clip in clips if clip.in_video]))
+            track = yield from self._track([clip.samples for clip in clips if clip.in_video])
             for clip in clips:
-                embeddings.append(next(track) if clip.in_video else self._clip(clip.samples))
+                if clip.in_video:
+                    embeddings.append(track.pop(0))
+                else:
+                    embeddings.append((yield from self._clip(clip.samples)))
                 yield Lap("clip")
         yield Sounds(request, embeddings)
 
-    def _track(self, seconds: list[Floats]) -> list[Floats]:
+    def _track(self, seconds: list[Floats]) -> Computing[list[Floats]]:
         """A video's sound is encoded whole, and then shared out among its seconds."""
         if not seconds:
             return []
         whole = np.concatenate(seconds)
-        embeddings = self._clip(np.pad(whole, (0, -len(whole) % EMBEDDING_SAMPLES)))
+        embeddings = yield from self._clip(np.pad(whole, (0, -len(whole) % EMBEDDING_SAMPLES)))
         ends = np.cumsum([len(second) for second in seconds])
         return np.split(embeddings, ends[:-1] // EMBEDDING_SAMPLES)
 
-    def _clip(self, samples: Floats) -> Floats:
-        _, embeddings = self._hearing.clip(samples.astype(np.float32))
+    def _clip(self, samples: Floats) -> Computing[Floats]:
+        _, embeddings = yield from self._hearing.clip(samples.astype(np.float32))
         return finite(embeddings, "the APM's output")

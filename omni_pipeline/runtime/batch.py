@@ -17,18 +17,29 @@ class Call:
 
     compute: Callable[[Sequence[Any]], Sequence[Any]]
     item: object
+    apart: bool = False  # it is so much work that the others must not wait for it in a batch
     answer: Future[Any] = field(default_factory=Future)
+
+    def can_join(self, other: Call) -> bool:
+        return self.compute == other.compute and not (self.apart or other.apart)
 
 
 Computing = Generator[Call, None, Result]  # use it as `result = yield from ...`
 
 
-def batched(compute: Callable[[Sequence[Item]], Sequence[Result]], item: Item) -> Computing[Result]:
+def batched(
+    compute: Callable[[Sequence[Item]], Sequence[Result]], item: Item, apart: bool = False
+) -> Computing[Result]:
     """`compute` gets this item together with those of the other conversations that wait for it."""
-    call = Call(compute, item)
+    call = Call(compute, item, apart)
     yield call
     result: Result = call.answer.result()
     return result
+
+
+def in_its_turn(compute: Callable[[Item], Result], item: Item) -> Computing[Result]:
+    """Long work that has no batch. It waits for the more urgent calls of other conversations."""
+    return batched(lambda items: [compute(each) for each in items], item, apart=True)
 
 
 def answer_calls(calls: Sequence[Call]) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from omni_pipeline.errors import OmniError, StageError, StalledError
+from omni_pipeline.errors import BusyError, OmniError, StageError, StalledError
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.stage import Module, Node
 from omni_pipeline.runtime.task import Task
@@ -45,6 +45,13 @@ class Pipeline:
                 return stall
         return None
 
+    def seats_taken(self) -> int:
+        return sum(run is not None and not run.over for run in self._seats)
+
+    def batches(self) -> dict[str, dict[int, int]]:
+        """For each module, how many batches it has computed of each size."""
+        return {name: dict(worker.batches) for name, worker in self._workers.items()}
+
     def open(self, progress: Callable[[str], None] = lambda _: None) -> None:
         # One at a time, and all loading before any computing: ggml-cann is unsafe otherwise.
         try:
@@ -62,7 +69,7 @@ class Pipeline:
             raise
         threading.Thread(target=self._watch, name="omni-watchdog", daemon=True).start()
 
-    def start(self, opening: object, timeline: Timeline) -> Run:
+    def start(self, opening: object, timeline: Timeline, patience_ms: float = 0) -> Run:
         """Take a free seat, and have each module make its stage from `opening`."""
         with self._lock:
             if self._closing:
@@ -71,8 +78,9 @@ class Pipeline:
                 raise stall
             free = [seat for seat, run in enumerate(self._seats) if run is None or run.over]
             if not free:
-                raise OmniError("the engine holds one conversation at a time: close the running one first")
-            run = self._seats[free[0]] = Run(self.nodes, timeline, self._event_queue)
+                held = "one conversation" if len(self._seats) == 1 else f"{len(self._seats)} conversations"
+                raise BusyError(f"the engine holds {held} at a time: close one first, or raise `conversations`")
+            run = self._seats[free[0]] = Run(self.nodes, timeline, self._event_queue, patience_ms)
             for node in self.nodes:
                 worker = self._workers[node.name]
                 worker.resume(

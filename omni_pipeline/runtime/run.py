@@ -34,7 +34,8 @@ class Work:
 class Run:
     """The owner's methods come first, and may wait. The rest are for the workers, and never wait."""
 
-    def __init__(self, nodes: Sequence[Node], timeline: Timeline, event_queue: int) -> None:
+    def __init__(self, nodes: Sequence[Node], timeline: Timeline, event_queue: int, patience_ms: float) -> None:
+        """`patience_ms` is how long its work may wait for others' while no listener is waiting for more speech."""
         self.timeline = timeline
         self.queues = {node.name: Channel[Work](node.queue, len(node.sources) or 1) for node in nodes}
         self.stages: dict[str, Stage] = {}
@@ -52,6 +53,8 @@ class Run:
         self._last_pushed = 0
         self._marks_sent = 0
         self._marks_passed = dict.fromkeys(self.queues, 0)
+        self._patience_ms = patience_ms
+        self._played_out_ms: float | None = None  # when the open turn's speech so far will have been played
         self._ended = False
         self._error: OmniError | None = None
 
@@ -108,6 +111,7 @@ class Run:
             if self.over:
                 return self.epoch
             self.epoch += 1
+            self._played_out_ms = None
             self._last_cut_input = max(self._last_cut_input, notice.frame - 1 if notice else self.inputs)
             for node in self._nodes:
                 if node.perishable:
@@ -187,12 +191,20 @@ class Run:
             if isinstance(event, Event):
                 if not (self.over or (event.perishable and overtaken)):
                     self._events.put(replace(event, frame=result.frame, time_ms=result.queued_ms, overtaken=overtaken))
+                    self._count_playback(event, result.queued_ms)
                 return lambda: self._events.has_room() or (event.perishable and result.epoch != self.epoch)
             target, lane = self._outlets[stage]
             queue = self.queues[target.name]
             if not (target.perishable and overtaken):
                 queue.put(result, lane)
             return lambda: queue.has_room(lane) or (target.perishable and result.epoch != self.epoch)
+
+    def slack_ms(self, waited_ms: float) -> float:
+        """How much longer work that has waited this long can wait. Workers serve the conversation with least first."""
+        played_out_ms = self._played_out_ms
+        if played_out_ms is None:
+            return self._patience_ms - waited_ms
+        return played_out_ms - self.timeline.now()
 
     def idle_after(self, stage: str) -> bool:
         while stage in self._outlets:
@@ -211,6 +223,11 @@ class Run:
             for ready, resume in parked:
                 if not self.park(ready, resume):
                     resume()
+
+    def _count_playback(self, event: Event, now_ms: float) -> None:
+        if playback := event._playback():
+            duration_ms, goes_on = playback
+            self._played_out_ms = max(self._played_out_ms or 0, now_ms) + duration_ms if goes_on else None
 
     def _wait(self, ready: Ready) -> None:
         with self._state:

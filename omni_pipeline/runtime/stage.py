@@ -19,6 +19,10 @@ class Event:
     time_ms: float = 0.0
     overtaken: bool = False  # an interruption came while it was being made, so no speech will follow from it
 
+    def _playback(self) -> tuple[float, bool] | None:
+        """If it is played to a listener: for how many milliseconds, and whether more must follow without a gap."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Interrupted(Event):

@@ -23,6 +23,7 @@ class Task:
     new_stage: Callable[[], Stage]
     resume: Callable[[Task], None]  # puts it back in its worker's line
     frame: int = 0
+    passed_over_ms: float = 0.0  # the worker adds what it spends on others while this task could go on
 
     def __post_init__(self) -> None:
         self._pauses = self._serve()
@@ -54,6 +55,7 @@ class Task:
                 continue
             work = inputs[0]
             self.frame = work.frame
+            self.passed_over_ms = 0  # until now, that was the input's wait in the queue
             if self.node.perishable and epoch != stage_epoch:
                 stage = run.stages[name] = self.new_stage()
                 stage_epoch = epoch
@@ -74,7 +76,7 @@ class Task:
                 if self.node.perishable and epoch != run.epoch:
                     break
                 continue
-            timeline.record(name, "compute", self.frame, start, result.name if isinstance(result, Lap) else "result")
+            self._record_compute(start, result.name if isinstance(result, Lap) else "result")
             if isinstance(result, Interrupted):
                 epoch = run.interrupt(replace(result, frame=self.frame))
             elif isinstance(result, Lap):
@@ -85,11 +87,22 @@ class Task:
                 yield from self._blocked_until(run.hand_on(name, Work(result, self.frame, epoch, timeline.now())))
             if self.node.perishable and epoch != run.epoch:
                 return
-            start = timeline.now()
-        timeline.record(name, "compute", self.frame, start, last_label)
+            start = timeline.now() - self.passed_over_ms
+        self._record_compute(start, last_label)
+
+    def _record_compute(self, start_ms: float, label: str) -> None:
+        """The waits for batches lie between the steps. They are summed into one span, which is put first."""
+        timeline, name = self.run.timeline, self.node.name
+        if self.passed_over_ms:
+            own_start_ms = min(start_ms + self.passed_over_ms, timeline.now())
+            timeline.record(name, "batch", self.frame, start_ms, end_ms=own_start_ms)
+            start_ms = own_start_ms
+            self.passed_over_ms = 0
+        timeline.record(name, "compute", self.frame, start_ms, label)
 
     def _blocked_until(self, ready: Ready) -> Pauses:
         start, blocked = self.run.timeline.now(), not ready()
         yield ready
         if blocked:
-            self.run.timeline.record(self.node.name, "blocked", self.frame, start)
+            timeline = self.run.timeline
+            timeline.record(self.node.name, "blocked", self.frame, start, end_ms=timeline.now() - self.passed_over_ms)

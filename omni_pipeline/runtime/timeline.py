@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["wait", "compute", "blocked"]
+Kind = Literal["wait", "compute", "batch", "blocked"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,8 @@ class Span:
     """A stretch of one stage's time on one frame, in milliseconds since the first frame was pushed.
 
     `wait` runs from an item's entry into the stage's queue until the stage takes it. `compute` is
-    the stage's own code. `blocked` is time spent waiting for room in the next queue.
+    the stage's own code. `batch` is time within an item while the worker served other conversations.
+    `blocked` is time spent waiting for room in the next queue.
     """
 
     stage: str
@@ -47,7 +48,9 @@ class Timeline:
     def now(self) -> float:
         return (self._clock() - self._zero) * 1000
 
-    def record(self, stage: str, kind: Kind, frame: int, start_ms: float, label: str = "") -> None:
-        """Record a span that ends now."""
+    def record(
+        self, stage: str, kind: Kind, frame: int, start_ms: float, label: str = "", end_ms: float | None = None
+    ) -> None:
+        """Record a span, which by default ends now."""
         if self._observer:
-            self._observer(Span(stage, kind, frame, start_ms, self.now(), label))
+            self._observer(Span(stage, kind, frame, start_ms, self.now() if end_ms is None else end_ms, label))

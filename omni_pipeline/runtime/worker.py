@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Callable
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from omni_pipeline.runtime.batch import Call, answer_calls
@@ -16,14 +18,18 @@ Result = TypeVar("Result")
 
 
 class Worker:
-    """Advances each task that is ready. When all of them wait for the module, it computes their calls as one batch."""
+    """Advances each task that is ready. When all of them wait for the module, it computes their calls as one batch.
+
+    Where it must choose, the conversation that will run out of speech soonest goes first.
+    """
 
     def __init__(self, name: str, stall_s: float | None) -> None:
+        self.batches: Counter[int] = Counter()  # how many it has computed of each size
         self._changed = threading.Condition()  # guards the next three
         self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._ready: deque[Task] = deque()
+        self._ready: dict[Task, float] = {}  # with the time at which each became so, in seconds
         self._stopping = False
-        self._calls: dict[Task, Call] = {}
+        self._calls: dict[Task, tuple[Call, float]] = {}  # likewise
         # A daemon, unlike an executor's thread, so that native code cannot hold up an exit.
         self._thread = threading.Thread(target=self._serve, name=f"omni-{name}", daemon=True)
         self._thread.start()
@@ -39,7 +45,7 @@ class Worker:
 
     def resume(self, task: Task) -> None:
         with self._changed:
-            self._ready.append(task)
+            self._ready[task] = time.perf_counter()
             self._changed.notify_all()
 
     def stop(self) -> None:
@@ -57,23 +63,27 @@ class Worker:
             if self._chores:
                 _do(*self._chores.popleft())
             elif self._ready:
-                self._take_turn(self._ready.popleft())
+                self._take_turn()
             elif self._calls:
                 self._compute_batch()
             else:
                 return
             self.pulse.rest()
 
-    def _take_turn(self, task: Task) -> None:
+    def _take_turn(self) -> None:
+        with self._changed:
+            task = _most_urgent(self._ready)
+            del self._ready[task]
         if task.run.over:
             task.close()
         else:
             self._advance(task)
 
-    def _advance(self, task: Task) -> None:
-        self.pulse.begin(task.frame)
-        if call := task.advance():
-            self._calls[task] = call
+    def _advance(self, task: Task, answered: Sequence[Task] = ()) -> None:
+        with self._serving([task], answered):
+            call = task.advance()
+        if call:
+            self._calls[task] = call, time.perf_counter()
 
     def _compute_batch(self) -> None:
         for task in [task for task in self._calls if task.run.over]:  # its seat may be another conversation's by now
@@ -81,12 +91,33 @@ class Worker:
             task.close()
         if not self._calls:
             return
-        first = next(iter(self._calls))
-        tasks = [task for task, call in self._calls.items() if call.compute == self._calls[first].compute]
-        self.pulse.begin(first.frame)
-        answer_calls([self._calls.pop(task) for task in tasks])
-        for task in tasks:  # even one that has just ended, so that a fault in its answer cannot stay in its seat
-            self._advance(task)
+        first = _most_urgent({task: since for task, (_, since) in self._calls.items()})
+        leading, _ = self._calls[first]
+        tasks = [task for task, (call, _) in self._calls.items() if task is first or call.can_join(leading)]
+        calls = [self._calls.pop(task)[0] for task in tasks]
+        with self._serving(tasks):
+            answer_calls(calls)
+        self.batches[len(calls)] += 1
+        while tasks:  # even one that has just ended, so that a fault in its answer cannot stay in its seat
+            self._advance(tasks.pop(0), answered=tasks)
+
+    @contextmanager
+    def _serving(self, tasks: Sequence[Task], answered: Sequence[Task] = ()) -> Iterator[None]:
+        """Work for these tasks, under the watchdog. Every other task that could have gone on was passed over."""
+        self.pulse.begin(tasks[0].frame)
+        began = time.perf_counter()
+        yield
+        ended = time.perf_counter()
+        with self._changed:
+            waiting_since = dict.fromkeys([*self._calls, *answered], began) | self._ready
+        for task, since in waiting_since.items():
+            if task not in tasks:
+                task.passed_over_ms += 1000 * max(ended - max(since, began), 0)
+
+
+def _most_urgent(waiting_since: Mapping[Task, float]) -> Task:
+    now = time.perf_counter()
+    return min(waiting_since, key=lambda task: task.run.slack_ms(1000 * (now - waiting_since[task])))
 
 
 def _do(chore: Callable[[], Result], future: Future[Result]) -> None:

@@ -106,6 +106,7 @@ class Settings(_Group):
     omni_build: File | None = None
     vision: bool = True
     speech: bool = True
+    conversations: Int = Field(default=1, ge=1, le=256)  # open at once; the limit is llama.cpp's
 
     device: Device = "auto"
     threads: Int | None = Field(default=None, ge=1, le=1024)

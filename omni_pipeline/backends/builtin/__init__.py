@@ -36,7 +36,7 @@ class BuiltinBackend:
     def audio(self, bundle: Bundle, placement: Placement) -> AudioEncoder:
         from omni_pipeline.backends.builtin.whisper import Apm
 
-        return Apm(bundle["audio"], self._target(placement))
+        return Apm(bundle["audio"], self._target(placement), self._settings.conversations)
 
     def llm(self, file: GgufFile, placement: Placement, tokens_only: bool = False) -> tuple[Decoder, TemplateTokenizer]:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
@@ -53,7 +53,7 @@ class BuiltinBackend:
     def flow(self, bundle: Bundle, placement: Placement) -> Flow:
         from omni_pipeline.backends.builtin.flow import TorchFlow
 
-        return TorchFlow(bundle, self._target(placement))
+        return TorchFlow(bundle, self._target(placement), self._settings.conversations)
 
     def vocoder(self, bundle: Bundle, placement: Placement) -> Vocoder:
         from omni_pipeline.backends.builtin.hift import Hift

@@ -15,13 +15,13 @@ _ERROR = 4
 _log = logging.getLogger(__name__)
 
 
-class _Seen(threading.local):
+class _ThreadLog(threading.local):
     first_error = ""
     fatal = False
     lines: list[str] | None = None
 
 
-_seen = _Seen()
+_seen = _ThreadLog()
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
