@@ -1,20 +1,24 @@
 """Whole conversations through the real modules, on the tiny bundle."""
 
+import gc
 import os
 import threading
 import time
+import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import REPLY, converse, loud, only, quiet, speech_of, text_of
 
-from omni_pipeline import Decision, Frame, Interrupted, OmniError, Settings, Speech, open_engine
+from omni_pipeline import ContextError, Decision, Frame, Interrupted, OmniError, Options, Settings, Speech, open_engine
 from omni_pipeline.backends.builtin import llama
 from omni_pipeline.llm.decoder import input_rows
 from omni_pipeline.minicpm.input_stages import ApmModule, ApmStage, VpmStage
 from omni_pipeline.minicpm.llm_stages import DuplexStage
 from omni_pipeline.minicpm.speech_stages import FlowModule, FlowStage, TtsStage, VocoderStage
+from omni_pipeline.runtime import run
 
 STAGES = [VpmStage, ApmStage, DuplexStage, TtsStage, FlowStage, VocoderStage]
 PICTURE = np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8)
@@ -169,3 +173,55 @@ def test_each_stages_pool_has_its_mask_and_its_thread_count(tiny, monkeypatch):
     assert masks.count({max(allowed)}) == 1 + 2 * 2  # the stage's thread, and two more for each of its two graphs
     assert all(mask in (allowed, {max(allowed)}) for mask in masks)
     assert counts == {ApmModule: 1, FlowModule: 2}
+
+
+def test_ctrl_c_during_a_start_leaves_the_seat_free(engine, reference, monkeypatch):
+    def ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run.Run, "barrier", ctrl_c)
+        engine.start()
+    assert text_of(converse(engine, quiet(7))) == REPLY
+
+
+@pytest.mark.parametrize("held", [0, 0.5, 3])
+def test_an_end_after_a_close_says_that_it_has_ended(engine, held):
+    conversation = engine.start()
+    conversation.close()
+    with suppress(OmniError):
+        conversation.push(Frame(quiet(held)))
+    with pytest.raises(OmniError, match="has ended"):
+        conversation.end()
+
+
+def test_pushing_without_reading_is_an_error_and_loses_nothing(lockstep, monkeypatch):
+    monkeypatch.setattr(run, "_UNREAD_S", 0.05)
+    with lockstep.start() as conversation:
+        with pytest.raises(OmniError, match="read them meanwhile"):
+            conversation.push(Frame(loud(9)))
+        conversation.play([], 0)
+        time.sleep(0.2)  # `play` waits for a reader for as long as it takes
+        assert [event.frame for event in conversation.events()] == list(range(1, 10))
+
+
+def test_a_context_that_is_too_small_is_a_context_error_in_duplex_too(engine):
+    with pytest.raises(ContextError, match="raise -c"):
+        engine.start(options=Options(settings={"system_prompt": "x" * 5000}))
+
+
+def test_an_engine_that_is_dropped_is_freed_after_its_last_conversation(tiny):
+    before = set(threading.enumerate())
+    conversation = engine_with(tiny, vision=False, speech=False).start()
+    decoder = weakref.ref(conversation._engine._pipeline.modules["llm"].decoder)
+    conversation.push(Frame(quiet(7)))
+    conversation.end()
+    events = conversation.events()
+    del conversation
+    gc.collect()
+    assert text_of(list(events)) == REPLY
+    gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+    gc.collect()
+    assert (set(threading.enumerate()) - before, decoder()) == (set(), None)

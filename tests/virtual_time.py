@@ -50,7 +50,7 @@ class Clock(threading.Condition):
 def virtual_time(monkeypatch):
     clock = Clock()
     for module in (run, worker):
-        monkeypatch.setattr(module, "threading", SimpleNamespace(Condition=lambda: clock, Thread=threading.Thread))
+        monkeypatch.setattr(module, "threading", SimpleNamespace(**vars(threading) | {"Condition": lambda: clock}))
     monkeypatch.setattr(engine, "Timeline", lambda: Timeline(lambda: clock.now))
     try:
         yield clock

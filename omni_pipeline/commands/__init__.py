@@ -22,6 +22,7 @@ COMMANDS = {
     "serve": "be the backend of the official Demo, and serve a page to talk to",
     "analyze": "say where a run's time went, or compare runs",
     "tune": "search queue depths, threads and placement on this host, and write a config",
+    "capacity": "find how many conversations this host holds in real time",
     "doctor": "check the devices, the libraries, the model files and the memory",
     "verify": "compare each module on a device with the same module on the CPU",
     "patch": "apply the ggml-cann patches to a source tree",

@@ -25,7 +25,7 @@ class _Choose(argparse.Action):
         args.choices = [*args.choices, *(Choice(name, value, str(flag)) for name in names)]
 
 
-def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True) -> None:
+def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True, seats: bool = False) -> None:
     group = parser.add_argument_group("settings (a flag over a variable, over the file, over the default)")
     parser.set_defaults(choices=[])
 
@@ -46,6 +46,8 @@ def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True) 
     flag("-ngl --n-gpu-layers", "gpu_layers", "N", "LLM layers on the device (default: all)")
     flag("--llm-quant", "llm_quant", "int8|int4", "quantise an F16 LLM on first load, into the cache")
     flag("--voice-models", "voice_models", "DIR", "the two ONNX models that turn a clip into a voice")
+    if seats:
+        flag("--conversations", "conversations", "N", "how many may be open at once, on one copy of the weights")
     if conversation:
         flag("--tts-queue", "stages.tts.queue", "N", "depth of the queue from LLM to TTS (default: 16; 1 is lockstep)")
         flag("--ref-audio", "ref_audio", "FILE", "the reference voice in the system prompt")

@@ -51,7 +51,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-origin", action="append", default=[], metavar="URL", help="another web page that may use the server")
     add("--replicas", type=whole_number, metavar="N", help="hold N conversations at once, on Ray Serve")
     add("--ray-address", metavar="HOST:PORT", help="put the replicas on this Ray cluster, and not on a local one")
-    add_settings(parser)
+    add_settings(parser, seats=True)
     group = parser.add_argument_group("llama-omni-server's names for settings")
     for flags, name in _LLAMA_FLAGS.items():
         choice = partial(Choice, name, origin=flags.split()[0])

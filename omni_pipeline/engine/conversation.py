@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from omni_pipeline.inputs import Opening, Step
 from omni_pipeline.media.framing import Framer
 from omni_pipeline.recipes.recipe import Recipe
 from omni_pipeline.runtime.run import Run
-from omni_pipeline.runtime.timeline import Span
+from omni_pipeline.runtime.timeline import Observer
 
 _LONGEST_FINISH_S = 120  # of silence fed after the input, to a model that will not stop talking
 
@@ -26,8 +26,8 @@ class Conversation(Session):
 
     _CHANGEABLE = ("sampling", "max_slices", "force_listen_count")
 
-    def __init__(self, run: Run, recipe: Recipe, opening: Opening, observer: Callable[[Span], None] | None) -> None:
-        super().__init__(run, recipe, opening, observer)
+    def __init__(self, engine: object, run: Run, recipe: Recipe, opening: Opening, observer: Observer | None) -> None:
+        super().__init__(engine, run, recipe, opening, observer)
         self._framer = Framer(recipe.frame_samples)
         self._pace_ms: float | None = None  # between frames; None while the input keeps its own time
         self._gate = Gate(run, recipe.frame_samples / INPUT_RATE, self._settings.max_lag)
@@ -78,7 +78,8 @@ class Conversation(Session):
                 failure.__cause__ = error
                 self._run.stop(failure)
 
-        threading.Thread(target=feed, name="omni-input", daemon=True).start()
+        self._run.feeder = threading.Thread(target=feed, name="omni-input", daemon=True)
+        self._run.feeder.start()
 
     def change(self, settings: Mapping[str, object]) -> None:
         """As for any session. A `force_listen_count` counts from the next frame."""
@@ -88,11 +89,9 @@ class Conversation(Session):
             self._settings = self._settings.changed({"force_listen_count": until})
 
     def _finish_reply(self) -> None:
-        decider = self._recipe.decider
         silence = Frame(np.zeros(self._recipe.frame_samples, np.float32))
         for _ in range(_LONGEST_FINISH_S * INPUT_RATE // len(silence.sound)):
-            self._run.barrier(decider)
-            if not self._run.stages[decider].reply_open():
+            if not self._run.reply_open(self._recipe.decider):
                 return
             self._send(silence)
 

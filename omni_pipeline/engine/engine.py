@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -21,7 +23,7 @@ from omni_pipeline.recipes import find_model
 from omni_pipeline.recipes.recipe import Recipe
 from omni_pipeline.runtime.pipeline import Pipeline
 from omni_pipeline.runtime.run import Run
-from omni_pipeline.runtime.timeline import Span, Timeline
+from omni_pipeline.runtime.timeline import Observer, Timeline
 from omni_pipeline.settings import Settings
 from omni_pipeline.settings.changes import changed, with_chat_defaults
 
@@ -38,6 +40,7 @@ class Engine:
         self.abilities = recipe.abilities
         self._recipe = recipe
         self._pipeline = Pipeline(recipe.nodes, settings.event_queue, settings.stall_timeout, settings.conversations)
+        weakref.finalize(self, _close_in_background, self._pipeline).atexit = False
         share_process()
         # Before it aborts, ggml would wait for gdb to walk the whole process, while a server still looks healthy.
         os.environ.setdefault("GGML_NO_BACKTRACE", "1")
@@ -84,17 +87,17 @@ class Engine:
         pipeline = self._pipeline
         return {"seats": self.settings.conversations, "taken": pipeline.seats_taken(), "batches": pipeline.batches()}
 
-    def start(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Conversation:
+    def start(self, observer: Observer | None = None, options: Options | None = None) -> Conversation:
         """Begin a duplex conversation. `observer` gets every span, on the workers' threads."""
         if "duplex" not in self.abilities:
             raise OmniError(f"{self.settings.model} is a text-only model, which can chat but not listen or speak")
         opening = self._opening(options or Options(), duplex=True)
-        return Conversation(self._run(opening), self._recipe, opening, observer)
+        return Conversation(self, self._run(opening), self._recipe, opening, observer)
 
-    def chat(self, observer: Callable[[Span], None] | None = None, options: Options | None = None) -> Chat:
+    def chat(self, observer: Observer | None = None, options: Options | None = None) -> Chat:
         """Begin a turn-based chat."""
         opening = self._opening(options or Options(), duplex=False)
-        return Chat(self._run(opening), self._recipe, opening, observer)
+        return Chat(self, self._run(opening), self._recipe, opening, observer)
 
     def close(self) -> None:
         self._pipeline.close()
@@ -128,6 +131,12 @@ def open_engine(settings: Settings | None = None, progress: Callable[[str], None
     """Load and warm up MiniCPM-o, a text-only GGUF, or `lite` if no model is named. `progress` hears of each step."""
     model = find_model(settings or Settings())
     return Engine(model.recipe(), model.settings, progress)
+
+
+def _close_in_background(pipeline: Pipeline) -> None:
+    """The garbage collector may call this on any thread, even a worker's own."""
+    if not pipeline.closing:
+        threading.Thread(target=pipeline.close, name="omni-close", daemon=True).start()
 
 
 def share_process() -> None:

@@ -11,7 +11,7 @@ from omni_pipeline.inputs import Opening
 from omni_pipeline.recipes.recipe import Recipe
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.stage import Event
-from omni_pipeline.runtime.timeline import Span
+from omni_pipeline.runtime.timeline import Observer
 from omni_pipeline.settings.changes import changed
 
 
@@ -23,8 +23,9 @@ class Session:
 
     _CHANGEABLE: Collection[str]
 
-    def __init__(self, run: Run, recipe: Recipe, opening: Opening, observer: Callable[[Span], None] | None) -> None:
+    def __init__(self, engine: object, run: Run, recipe: Recipe, opening: Opening, observer: Observer | None) -> None:
         self.notices = list(opening.notices)
+        self._engine = engine  # which closes itself once nothing refers to it
         self._run = run
         self._recipe = recipe
         self._observer = observer
@@ -32,7 +33,7 @@ class Session:
 
     def events(self) -> Iterator[Event]:
         """Every event until the end. A failure raises `OmniError`: a `ContextError`, if the input did not fit."""
-        return self._run.events()
+        yield from self._run.events()
 
     def change(self, settings: Mapping[str, object]) -> None:
         """Use other settings, by dotted name, for the input from now on. The context is kept."""

@@ -34,13 +34,15 @@ class Framer:
         )
         while len(self._held.sound) >= self._samples:
             whole, rest = np.split(self._held.sound, [self._samples])
-            yield replace(self._held, sound=whole)
+            frame = replace(self._held, sound=whole)
             self._held = Frame(rest, force_listen=packet.force_listen and len(rest) > 0)
+            yield frame
 
     def flush(self) -> Iterator[Frame]:
         """What is left, filled up with silence."""
         if len(self._held.sound) or self._held.pictures or self._held.text:
-            yield from self.add(Frame(np.zeros(self._samples - len(self._held.sound), np.float32)))
+            missing = -len(self._held.sound) % self._samples if len(self._held.sound) else self._samples
+            yield from self.add(Frame(np.zeros(missing, np.float32)))
 
 
 def check_frame(frame: Frame) -> None:

@@ -34,7 +34,7 @@ class Pipeline:
         self._workers: dict[str, Worker] = {}
         self._lock = threading.Lock()  # guards the next two
         self._seats: list[Run | None] = [None] * seats  # each one's latest conversation
-        self._closing = False
+        self.closing = False
         self._closed = threading.Event()
 
     @property
@@ -72,7 +72,7 @@ class Pipeline:
     def start(self, opening: object, timeline: Timeline, patience_ms: float = 0) -> Run:
         """Take a free seat, and have each module make its stage from `opening`."""
         with self._lock:
-            if self._closing:
+            if self.closing:
                 raise OmniError("the engine is closed")
             if stall := self.stall:
                 raise stall
@@ -91,9 +91,9 @@ class Pipeline:
     def close(self) -> None:
         """Let the running steps finish, then close the modules one by one. A stuck one is left behind."""
         with self._lock:
-            if self._closing:
+            if self.closing:
                 return
-            self._closing = True
+            self.closing = True
         self._stop_runs()
         for worker in self._workers.values():
             idle = worker.submit(lambda: None)

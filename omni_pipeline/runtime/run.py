@@ -15,6 +15,8 @@ from omni_pipeline.runtime.timeline import Timeline
 
 Ready = Callable[[], bool]  # asked under the run's lock, after each change
 
+_UNREAD_S = 5  # for a reader to turn up, while input waits behind a full queue of events
+
 
 class Mark(Enum):
     """Follows the work through every queue, and is never discarded."""
@@ -42,6 +44,8 @@ class Run:
         self.inputs = 0
         self.epoch = 0  # counts the interruptions. Speech from an earlier epoch is discarded
         self.over = False
+        self.feeder: threading.Thread | None = None  # a thread that may wait for a reader for any length of time
+        self._reader: threading.Thread | None = None
         self._nodes = nodes
         self._inlets = [self.queues[node.name] for node in nodes if not node.sources]
         # For each stage but the last: the node that it feeds, and on which lane.
@@ -132,6 +136,7 @@ class Run:
         """Yield every event, those from before a failure included, and then raise that failure."""
         while True:
             with self._changing():
+                self._reader = threading.current_thread()
                 self._state.wait_for(lambda: self.over or self._events.can_take())
                 if not self._events.can_take():
                     break
@@ -145,6 +150,12 @@ class Run:
         """Wait for a moment on the timeline, or for the end."""
         with self._state:
             self._state.wait_for(lambda: self.over or sooner(), (time_ms - self.timeline.now()) / 1000)
+
+    def reply_open(self, stage: str) -> bool:
+        """Whether more input would finish a reply, once that stage has dealt with everything so far."""
+        self.barrier(stage)
+        deciding = self.stages.get(stage)  # gone if the conversation has just ended
+        return deciding is not None and deciding.reply_open()
 
     def fill(self) -> dict[str, int]:
         with self._state:
@@ -231,9 +242,18 @@ class Run:
 
     def _wait(self, ready: Ready) -> None:
         with self._state:
-            self._state.wait_for(lambda: self.over or ready())
+            while not self._state.wait_for(lambda: self.over or ready(), _UNREAD_S):
+                if not self._events.has_room() and self._reader_is_missing():
+                    raise OmniError("no more input fits until events are read: read them meanwhile, or use `play`")
             if self.over:
                 raise self._why_over()
+
+    def _reader_is_missing(self) -> bool:
+        """A pool's thread that has read before may only be lent to another job. The main thread is nobody else's."""
+        caller = threading.current_thread()
+        if caller is self.feeder:
+            return False
+        return self._reader is None or self._reader is caller is threading.main_thread()
 
     def _feed(self, payload: object) -> None:
         work = Work(payload, self._last_pushed, self.epoch, self.timeline.now())

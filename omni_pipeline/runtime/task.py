@@ -43,6 +43,7 @@ class Task:
 
     def close(self) -> None:
         self._pauses.close()
+        self.run.stages.pop(self.node.name, None)
 
     def _serve(self) -> Pauses:
         run, name = self.run, self.node.name

@@ -32,15 +32,18 @@ class Span:
         return self.end_ms - self.start_ms
 
 
+Observer = Callable[[Span], None]
+
+
 class Timeline:
     """A clock, and the observer that spans go to. It keeps none, so its memory does not grow."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
         self._zero = clock()
-        self._observer: Callable[[Span], None] | None = None
+        self._observer: Observer | None = None
 
-    def start(self, observer: Callable[[Span], None] | None) -> None:
+    def start(self, observer: Observer | None) -> None:
         """Set the clock to zero. `observer` is called on the stages' threads, so it must be quick."""
         self._zero = self._clock()
         self._observer = observer

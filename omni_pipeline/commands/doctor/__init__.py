@@ -16,7 +16,7 @@ _VERSION = 1  # of the JSON
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the devices and the findings as JSON")
-    add_settings(parser)
+    add_settings(parser, seats=True)
 
 
 def run(args: argparse.Namespace) -> int:

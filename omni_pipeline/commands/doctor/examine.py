@@ -9,7 +9,6 @@ from omni_pipeline.backends import backend_of
 from omni_pipeline.commands.doctor import capacity, software
 from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
 from omni_pipeline.commands.doctor.hardware import Hardware
-from omni_pipeline.devices.cards import find_card
 from omni_pipeline.devices.placing import arrange, device_asked
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import LLM_FILE, Bundle
@@ -48,13 +47,10 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
         yield from software.check_llama(max(decoders))  # "cpu" sorts first
     yield from software.check_omni(settings, needed=len(builtin) < len(devices))
 
-    needs: dict[str, float] = {}
-    yield capacity.model_fault(fault) if fault else capacity.check_model(model, devices, needs)
+    about_model = capacity.model_fault(fault) if fault else capacity.check_model(model, devices)
+    yield about_model
     yield _check_numa(settings, devices, sysfs)
-    yield from capacity.check_host_memory(needs.get("cpu", 0), sysfs)
-    for device in cards:
-        if card := find_card(device, sysfs):
-            yield from capacity.check_device_memory(device, needs.get(device, 0), card.usage())
+    yield from capacity.check_memory(model if about_model.level == "ok" else None, devices, sysfs)
 
 
 def _meant_devices(model: Model, hardware: Hardware) -> dict[str, str]:

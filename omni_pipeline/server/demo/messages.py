@@ -121,7 +121,7 @@ class DemoMessage(Wire):
     content: Annotated[list[DemoPart], BeforeValidator(as_parts), Field(max_length=256)]
 
 
-class Generation(Knobs):
+class GenerationKnobs(Knobs):
     max_new_tokens: int | None = Field(default=None, ge=1)
     do_sample: bool = True
 
@@ -129,7 +129,7 @@ class Generation(Knobs):
 class ChatInput(Wire):
     messages: list[DemoMessage] = Field(min_length=1, max_length=1024)
     streaming: bool = True
-    generation: Generation = Generation()
+    generation: GenerationKnobs = GenerationKnobs()
     speech: bool = field_at("tts.enabled", default=False)
     voice: str | None = field_at("tts.ref_audio_data")
     max_slice_nums: Slices = field_at("image.max_slice_nums")

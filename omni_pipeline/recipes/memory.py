@@ -1,0 +1,141 @@
+"""The memory that a model needs on each device: its weights once, and its caches for every seat."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from omni_pipeline.devices.cards import find_card
+from omni_pipeline.devices.ggml import offloaded
+from omni_pipeline.lite.models import CACHE_BYTES_PER_POSITION, LONGEST_CONTEXT, WEIGHT_BYTES
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.token2wav import WINDOW_CODES
+from omni_pipeline.recipes.minicpm import Minicpm
+from omni_pipeline.recipes.model import Model
+from omni_pipeline.recipes.text import TextModel
+from omni_pipeline.runtime.placement import SYSFS
+from omni_pipeline.settings import Settings
+from omni_pipeline.weights.gguf_file import GgufFile
+
+Devices = Mapping[str, str]  # each stage's; by default where the model is placed
+
+WORKING_BYTES = 2_000_000_000  # an allowance for the libraries and their buffers
+_FILES = {
+    "vpm": ("vision",),
+    "apm": ("audio",),
+    "flow": ("encoder", "flow_matching", "flow_extra", "prompt_cache"),
+    "vocoder": ("hifigan2",),
+}
+_BYTES_PER_VALUE = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+_QUANT_TYPES = {"int8": "q8_0", "int4": "q4_0"}
+_FLOW_FRAMES = 100 + 2 * WINDOW_CODES  # what the flow's caches hold beside the voice: recent frames, and one window
+
+
+def weight_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
+    settings = model.settings
+    devices = devices or _devices(model)
+    if not isinstance(model, Minicpm | TextModel):
+        return Counter({devices["llm"]: WEIGHT_BYTES})
+    sizes: Counter[str] = Counter()
+    for stage, device in devices.items():
+        if stage == "llm":
+            sizes += _decoder_bytes(model.bundle.llm, device, settings.gpu_layers, settings.llm_quant)
+        elif stage == "tts":
+            sizes += _decoder_bytes(model.bundle["tts"], device, settings.tts_gpu_layers, None)
+        else:
+            tensors = [info for part in _FILES[stage] for info in model.bundle[part].tensors.values()]
+            sizes[device] += _value_bytes(settings, device) * sum(math.prod(info.shape) for info in tensors)
+    return sizes
+
+
+def seat_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
+    """What each conversation's caches take when they are full."""
+    settings = model.settings
+    devices = devices or _devices(model)
+    if not isinstance(model, Minicpm | TextModel):
+        return Counter({devices["llm"]: CACHE_BYTES_PER_POSITION * (settings.context or LONGEST_CONTEXT)})
+    sizes: Counter[str] = Counter()
+    for stage, device in devices.items():
+        if stage == "llm":
+            sizes[device] += _cache_bytes(model.bundle.llm, settings.context, settings.kv_cache)
+        elif stage == "tts":
+            sizes[device] += _cache_bytes(model.bundle["tts"], 0, "f16")
+        elif stage == "apm":
+            sizes[device] += _value_bytes(settings, device) * _audio_cache_values(model.bundle)
+        elif stage == "flow":
+            sizes[device] += _value_bytes(settings, device) * _flow_cache_values(model.bundle)
+    return sizes
+
+
+def free_bytes(device: str, sysfs: Path = SYSFS) -> int | None:
+    """None if the driver does not say."""
+    if device == "cpu":
+        free = psutil.virtual_memory().available
+        for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                free = min(free, int((sysfs / "fs/cgroup" / limit).read_text()))
+        return free
+    card = find_card(device, sysfs)
+    usage = card.usage() if card else {}
+    used = usage.get("hbm_used_mb", usage.get("memory_used_mb"))
+    total = usage.get("hbm_total_mb", usage.get("memory_total_mb"))
+    return (total - used) << 20 if used is not None and total else None
+
+
+def seats_that_fit(model: Model, devices: Devices | None = None, sysfs: Path = SYSFS) -> int | None:
+    """In the memory that is free now, before the model has loaded. None if that is unknown."""
+    weights = weight_bytes(model, devices)
+    counts = []
+    for device, size in seat_bytes(model, devices).items():
+        free = free_bytes(device, sysfs)
+        if free is None:
+            return None
+        counts.append(max(free - weights[device] - WORKING_BYTES, 0) // max(size, 1))
+    return min(counts)
+
+
+def _devices(model: Model) -> Devices:
+    return {stage: placement.device for stage, placement in model.placements.items()}
+
+
+def _value_bytes(settings: Settings, device: str) -> int:
+    """In the modules that run on torch."""
+    return 4 if settings.precision == "float32" or (settings.precision is None and device == "cpu") else 2
+
+
+def _decoder_bytes(file: GgufFile, device: str, layers: int, quant: str | None) -> Counter[str]:
+    on_device = offloaded(file, layers)
+    sizes: Counter[str] = Counter()
+    for name in offloaded(file, -1):
+        size = file.tensors[name].nbytes
+        if quant:
+            kind = "q8_0" if name == "output.weight" else _QUANT_TYPES[quant]
+            size = round(math.prod(file.shape(name)) * _BYTES_PER_VALUE[kind])
+        sizes[device if name in on_device else "cpu"] += size
+    return sizes
+
+
+def _cache_bytes(file: GgufFile, context: int, kind: str) -> int:
+    """An architecture with no attention counts as nothing, and one whose keys we cannot size as its whole width."""
+    prefix = f"{file.meta.get('general.architecture')}."
+    context = context or file.meta.get(f"{prefix}context_length", 0)
+    keys = [name for name in file.tensors if name.endswith(".attn_k.weight")]
+    width = sum(file.shape(name)[0] for name in keys)
+    if not keys and f"{prefix}attention.head_count" in file.meta:
+        width = file.count("blk.") * file.meta.get(f"{prefix}embedding_length", 0)
+    return round(2 * context * width * _BYTES_PER_VALUE[kind])
+
+
+def _audio_cache_values(bundle: Bundle) -> int:
+    file = bundle["audio"]
+    return 2 * int(file.key("encoder_layers")) * math.prod(file.shape("encoder.positional_embedding"))
+
+
+def _flow_cache_values(bundle: Bundle) -> int:
+    shapes = [bundle["prompt_cache"].shape(f"prompt_cache.{part}_att_cache") for part in ("conformer", "estimator")]
+    return sum(first * second * (frames + _FLOW_FRAMES) * size for first, second, frames, size in shapes)

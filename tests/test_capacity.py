@@ -1,0 +1,112 @@
+"""`capacity`: what counts as late, the search, and the memory that seats take."""
+
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from omni_pipeline import Decision, Interrupted, Settings, Speech
+from omni_pipeline.commands import capacity
+from omni_pipeline.commands.capacity.trial import Listener, Outcome
+from omni_pipeline.recipes import find_model, memory
+
+
+def speech(frame, time_ms, seconds=1.0, final=False):
+    return Speech(frame=frame, time_ms=time_ms, samples=np.zeros(round(seconds * 100)), rate=100, turn=0, final=final)
+
+
+def heard(frame_ms, *events):
+    listener = Listener(frame_ms)
+    for event in events:
+        listener.hear(event)
+    return listener.delays_ms, listener.late_seconds(), listener.gaps
+
+
+def test_a_second_is_late_if_its_decision_or_its_speech_is():
+    decisions = [Decision(state="speak", frame=n, time_ms=ms) for n, ms in ((1, 1000), (2, 1200), (3, 3001))]
+    assert heard(1000, *decisions) == ({0: 1000, 1: 200, 2: 1001}, 1, 0)
+    assert heard(1000, speech(1, 500), speech(2, 2100), speech(3, 2600)) == ({0: 500, 1: 1100, 2: 600}, 1, 1)
+
+
+def test_speech_made_ahead_is_due_when_it_would_be_played():
+    turn = [speech(11, 1800, 3), speech(11, 4500, 3), speech(11, 8100, final=True)]
+    assert heard(100, *turn) == ({1: 800, 4: 500, 7: 1100}, 1, 1)
+    for end in (turn[-1], Interrupted(frame=12)):
+        assert heard(100, turn[0], end, speech(201, 20300))[0][20] == 300
+
+
+@pytest.fixture
+def host_that_holds(monkeypatch):
+    def passing(*counts):
+        def trial(engine, callers, seconds, *_, **__):
+            count = len(callers)
+            assert [len(list(caller)) for caller in callers] == [seconds] * count
+            return Outcome(count, count * seconds, 9 * (count not in counts), 300 * count, 0, 1, count in counts)
+
+        monkeypatch.setattr(capacity, "hold_conversations", trial)
+
+    return passing
+
+
+@pytest.mark.parametrize(
+    ("passing", "tried", "held", "verdict"),
+    [
+        ((1, 2, 4), 3, 2, "holds 2 real-time conversations with sound only"),
+        ((), 1, 0, "cannot hold one"),
+        ((1, 2, 3, 4), 4, 4, "at least 4"),
+    ],
+)
+def test_the_answer_is_the_largest_count_with_every_smaller_one(
+    cli, tiny, tmp_path, host_that_holds, passing, tried, held, verdict
+):
+    host_that_holds(*passing)
+    files = "--plot", tmp_path / "plot.svg", "--json", tmp_path / "figures.json"
+    code, text, _ = cli("capacity", "-m", tiny, "--no-tts", "--conversations", 4, *files)
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert (code, figures["version"], figures["conversations"], len(figures["trials"])) == (0, 1, held, tried)
+    assert verdict in text and "seeded" in text.splitlines()[-1]
+    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}title")) == tried
+
+
+@pytest.mark.slow
+def test_real_conversations_with_pictures(cli, tiny, tmp_path):
+    assert (
+        cli("capacity", "-m", tiny, "--pictures", "--only", 2, "--seconds", 8, "--json", tmp_path / "out.json")[0] == 0
+    )
+    figures = json.loads((tmp_path / "out.json").read_text())
+    (trial,) = figures["trials"]
+    assert (trial["seconds"] >= 16, trial["speech_s"] > 2, "vpm" in figures["engine"]["stages"]) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--pictures"], "needs a model that sees"),
+        (["--seconds", 0], "from 1 up"),
+        (["--only", 3, "--conversations", 2], "more than the 2"),
+        (["--only", 999], "conversations should be less than or equal to 256"),
+        (["--plot", "absent/plot.svg"], "cannot write"),
+        (["--input", "absent.wav"], "absent.wav"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_loads(refused, words, cause):
+    assert cause in refused("capacity", *words)
+
+
+def test_seats_fit_in_what_the_weights_leave(cli, tiny, monkeypatch):
+    def model(**settings):
+        return find_model(Settings(model=tiny, device="cpu", **settings))
+
+    llm = model().bundle.llm
+    position = 2 * 2 * llm.count("blk.") * llm.shape("blk.0.attn_k.weight")[0]
+    seat = memory.seat_bytes(model())["cpu"]
+    assert seat - memory.seat_bytes(model(context=96))["cpu"] == 4000 * position
+    weights = memory.weight_bytes(model())["cpu"]
+    assert (
+        memory.weight_bytes(model(llm_quant="int4"))["cpu"]
+        < memory.weight_bytes(model(llm_quant="int8"))["cpu"]
+        < weights
+    )
+    monkeypatch.setattr(memory, "free_bytes", lambda *_: weights + memory.WORKING_BYTES + 6 * seat - 1)
+    assert "and 5 fit" in cli("doctor", "-m", tiny, "--device", "cpu")[1]
