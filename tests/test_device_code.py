@@ -9,8 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from omni_pipeline import OmniError, Settings
+from omni_pipeline import Settings
 from omni_pipeline.backends.builtin import BuiltinBackend, dit_torch
+from omni_pipeline.backends.builtin.device_function import DeviceFunction
 from omni_pipeline.backends.builtin.flow import TorchFlow, prompt_state
 from omni_pipeline.backends.builtin.layers import Target
 from omni_pipeline.backends.builtin.whisper import Apm
@@ -112,13 +113,15 @@ def test_fixed_shapes_give_the_cpus_results(tiny, drive, precision, limit):
 @pytest.mark.parametrize(("drive", "replays"), [(vision, [2]), (audio, [1, 3]), (flow, [8]), (vocoder, [1, 2])])
 def test_a_replayed_graph_gives_the_eager_result(tiny, graphs, drive, replays):
     assert error(outputs(drive, tiny, fixed_shapes=True), outputs(drive, tiny)) < 1e-4
-    assert [graph.replays for graph in graphs] == replays
+    assert [graph.replays - 1 for graph in graphs] == replays  # the first is its check
 
 
-def test_a_capture_that_fails_names_the_setting(tiny, graphs, monkeypatch):
-    monkeypatch.setattr(dit_torch, "mish", lambda x: x * x.sum().item())
-    with pytest.raises(OmniError, match="graph_capture=false"):
-        outputs(flow, tiny, fixed_shapes=True)
+def test_a_capture_that_fails_is_named_and_runs_eagerly(tiny, graphs, monkeypatch, caplog):
+    monkeypatch.setattr(dit_torch, "mish", lambda x: torch.nn.functional.mish(x) + 0 * x.sum().item())
+    assert error(outputs(flow, tiny, fixed_shapes=True), outputs(flow, tiny)) < 1e-4
+    assert "the graph of the flow" in caplog.text
+    assert "could not be captured" in caplog.text
+    assert not any(graph.replays for graph in graphs)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -132,6 +135,49 @@ def test_nan_in_one_turn_does_not_reach_the_next(tiny, fixed):
 
 CPU = Target(torch.device("cpu"))
 TARGETS = {"tuned": CPU, "fixed": replace(CPU, fixed=True), "captured": replace(CPU, fixed=True, capture=True)}
+
+
+class Counter:
+    """A step with state, and results of several types. `drift` is Python that a replay would not run."""
+
+    def __init__(self, drift=None):
+        self.total, self.unread = torch.tensor([10, 20]), torch.zeros(2)
+        self.drift, self.runs = drift, 0
+        self.function = DeviceFunction(self.step, TARGETS["captured"], "the counter")
+        self.arguments = np.array([1, 2]), (np.array([True, False, True]), noise(3, 2).T)
+        self.function.capture([self.arguments], state=[self.total, self.unread])
+
+    def step(self, stride, pair):
+        self.runs += 1
+        self.total += stride
+        self.unread += self.runs if self.drift == "state" else 1
+        codes = self.total + (self.runs if self.drift == "codes" else 0)
+        values = (pair[1] * (self.runs if self.drift == "values" else 1)).half()
+        return ~pair[0], codes, None, values
+
+
+def test_a_graph_is_replayed_several_times_from_the_state_before_its_check(graphs, caplog):
+    counter = Counter()
+    flags, codes, nothing, values = counter.function.launch(np.array([2, 3]), counter.arguments[1], times=3).read()
+    assert (flags.tolist(), codes.tolist(), nothing) == ([False, True, False], [16, 29], None)
+    assert (codes.dtype, values.dtype) == (np.int64, np.float32)
+    assert np.array_equal(values, noise(3, 2).T.astype(np.float16))
+    assert (counter.runs, graphs[0].replays, caplog.text) == (2, 4, "")
+
+
+@pytest.mark.parametrize(("drift", "cause"), [("values", "results"), ("codes", "results"), ("state", "state")])
+def test_a_graph_that_differs_is_named_and_runs_eagerly(graphs, caplog, drift, cause):
+    counter = Counter(drift)
+    assert "the graph of the counter for ([2],)" in caplog.text
+    assert f"other {cause} than the plain path" in caplog.text
+    counter.function.launch(*counter.arguments, times=2)
+    assert (counter.total.tolist(), counter.runs, graphs[0].replays) == ([12, 24], 4, 1)
+
+
+def test_a_graph_that_replays_nothing_is_not_trusted(graphs, caplog, monkeypatch):
+    monkeypatch.setattr(Graph, "replay", lambda _: None)
+    DeviceFunction(torch.neg, TARGETS["captured"], "the negation").capture([(noise(2),)])
+    assert "other results" in caplog.text
 
 
 @pytest.fixture(scope="module")

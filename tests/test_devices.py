@@ -178,7 +178,7 @@ class Device(TorchDispatchMode):
         if any(each.is_meta for each in tensors):
             self.calls += 1
             if kwargs.get("device") == torch.device("cpu"):
-                return torch.zeros(args[0].shape)
+                return torch.zeros(args[0].shape, dtype=args[0].dtype)
             assert all(each.is_meta for each in tensors), f"{name} mixes the device and the host"
             assert not any(each.is_complex() or each.dtype == torch.float64 for each in tensors), name
             assert not any(word in name for word in ("upsample", "fft", "mkldnn")), name

@@ -1,75 +1,148 @@
-"""A torch module's work as one function: arrays go to the device, nothing waits for the host, and one comes back."""
+"""A torch module's work as one function: one copy to the device, no wait for the host, and one copy back."""
 
 from __future__ import annotations
 
+import logging
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from omni_pipeline.backends.builtin.layers import Target, to_numpy
-from omni_pipeline.errors import OmniError
-from omni_pipeline.events import Floats
+from omni_pipeline.backends.builtin.packing import Results, pack, unpack
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 2e-3  # of a tensor's largest value: a rounding or two of float16, since a graph runs the same kernels
+_ONE_CAPTURE = threading.Lock()  # a capture begins by waiting for the whole device, which would break another
 
 
 class _Captured(NamedTuple):
     graph: Any
-    inputs: list[Any]  # the graph reads its inputs from these tensors, and writes `output`
-    output: Tensor
-
-
-def _signature(arguments: Sequence[Any]) -> Hashable:
-    """What a graph holds still: each array's shape, and every other value."""
-    return tuple(each.shape if isinstance(each, np.ndarray) else each for each in tree_leaves(arguments))
+    inputs: Tensor  # the graph reads its packed arguments here, and writes `results`
+    results: Results
 
 
 class DeviceFunction:
-    """Calls `function` with each array as a tensor, inside tuples too. It may change its own state in place."""
+    """Calls `function` with each array as a tensor, inside tuples too. It may change its own state in place.
 
-    def __init__(self, function: Callable[..., Tensor], target: Target) -> None:
+    It returns a tensor, None, or tuples of those. `name` says whose it is in a warning, as in "the flow".
+    """
+
+    def __init__(self, function: Callable[..., Any], target: Target, name: str) -> None:
         self._function = function
         self._target = target
+        self._name = name
         self._graphs: dict[Hashable, _Captured] = {}
 
-    def capture(self, examples: Iterable[Sequence[Any]]) -> None:
-        """If the target captures, run each example once and keep it as a graph, in place of any earlier ones.
-
-        Call this on the thread and stream that will replay them. Arguments of any other shape run eagerly.
-        """
-        self._graphs.clear()
-        if self._target.capture:
-            for arguments in examples:
-                self._graphs[_signature(arguments)] = self._record(arguments)
+    def __call__(self, *arguments: Any) -> Any:
+        return self.launch(*arguments).read()
 
     @torch.no_grad()
-    def __call__(self, *arguments: Any) -> Floats:
+    def launch(self, *arguments: Any, times: int = 1) -> Results:
+        """Upload the arguments once and queue `times` runs, without waiting for them.
+
+        The results are the last run's. Read them, if at all, before this function's next launch.
+        """
+        block = pack(arguments)
         captured = self._graphs.get(_signature(arguments))
         if captured is None:
-            return to_numpy(self._function(*self._upload(arguments)))
-        for tensor, array in zip(captured.inputs, tree_leaves(arguments), strict=True):
-            if isinstance(array, np.ndarray):
-                tensor.copy_(torch.from_numpy(array), non_blocking=True)
-        captured.graph.replay()
-        return to_numpy(captured.output).copy()
-
-    def _upload(self, arguments: Sequence[Any]) -> Any:
-        device = self._target.device
-        return tree_map_only(np.ndarray, lambda array: torch.from_numpy(array).to(device, non_blocking=True), arguments)
+            inputs = unpack(block.to(self._target.device, non_blocking=True), arguments)
+            for _ in range(times - 1):
+                self._function(*inputs)
+            return Results(self._function(*inputs))
+        if len(block):
+            captured.inputs.copy_(block, non_blocking=True)
+        for _ in range(times):
+            captured.graph.replay()
+        return captured.results
 
     @torch.no_grad()
+    def capture(self, examples: Iterable[Sequence[Any]], state: Sequence[Tensor] = ()) -> None:
+        """If the target captures, keep a graph for each example's shapes, in place of any earlier ones.
+
+        A graph is kept only if it gives the plain path's results and leaves the same `state`. That is whatever the
+        examples change in place, and it ends as it began. It is copied twice meanwhile, so pass narrow views.
+        Call this on the thread and stream that will replay the graphs. Arguments of any other shape run eagerly.
+        """
+        self._graphs.clear()
+        if not self._target.capture:
+            return
+        before = [tensor.clone() for tensor in state]
+        for arguments in examples:
+            try:
+                self._graphs[_signature(arguments)] = self._checked_graph(arguments, state, before)
+            except _UntrustedError as error:
+                shapes = _describe(arguments)
+                log.warning("the graph of %s for %s %s; that step runs eagerly", self._name, shapes, error)
+            finally:
+                _restore(state, before)
+
+    def _checked_graph(self, arguments: Sequence[Any], state: Sequence[Tensor], before: list[Tensor]) -> _Captured:
+        # The plain run also lets libraries set themselves up, which a capture forbids.
+        wanted = self.launch(*arguments).read()
+        wanted_state = [tensor.clone() for tensor in state]
+        _restore(state, before)
+        try:
+            captured = self._record(arguments)
+            _restore(state, before)
+            captured.results.block.fill_(0xFF)  # NaN, in whatever the replay does not write
+            captured.inputs.copy_(pack(arguments))
+            captured.graph.replay()
+            got = captured.results.read()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise _UntrustedError(f"could not be captured on {self._target.device} ({cause})") from error
+        if not all(map(_same_array, tree_leaves(got), tree_leaves(wanted))):
+            raise _UntrustedError("gives other results than the plain path")
+        if not all(map(_same_tensor, state, wanted_state)):
+            raise _UntrustedError("leaves another state than the plain path")
+        return captured
+
     def _record(self, arguments: Sequence[Any]) -> _Captured:
         device = self._target.device
         runtime = getattr(torch, device.type)
-        inputs = self._upload(arguments)
-        to_numpy(self._function(*inputs))  # libraries set themselves up on first use, which a capture forbids
+        block = pack(arguments).to(device)
+        inputs = unpack(block, arguments)
         graph = getattr(runtime, f"{device.type.upper()}Graph")()
-        try:
-            # In the default mode, a copy on any other thread would fail meanwhile.
-            with runtime.graph(graph, stream=runtime.current_stream(), capture_error_mode="thread_local"):
-                output = self._function(*inputs)
-        except RuntimeError as error:
-            raise OmniError(f"graph capture failed on {device} ({error}); set graph_capture=false") from error
-        return _Captured(graph, tree_leaves(inputs), output)
+        # In the default mode, a copy on any other thread would fail meanwhile.
+        with _ONE_CAPTURE, runtime.graph(graph, stream=runtime.current_stream(), capture_error_mode="thread_local"):
+            results = Results(self._function(*inputs))
+        return _Captured(graph, block, results)
+
+
+class _UntrustedError(Exception):
+    """Why a graph is not kept."""
+
+
+def _signature(arguments: Sequence[Any]) -> Hashable:
+    """What a graph holds still: each array's shape and type, and every other value."""
+    return tuple((each.shape, each.dtype) if isinstance(each, np.ndarray) else each for each in tree_leaves(arguments))
+
+
+def _describe(arguments: Sequence[Any]) -> str:
+    """The arguments, less those inside tuples, and with each array as its shape."""
+    outer = [each for each in arguments if not isinstance(each, tuple)]
+    return str(tuple(list(each.shape) if isinstance(each, np.ndarray) else each for each in outer))
+
+
+def _restore(state: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    for tensor, copy in zip(state, saved, strict=True):
+        tensor.copy_(copy)
+
+
+def _same_array(got: Any, wanted: Any) -> bool:
+    if wanted is None or wanted.dtype.kind != "f":
+        return np.array_equal(got, wanted)
+    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    return np.allclose(got, wanted, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)
+
+
+def _same_tensor(got: Tensor, wanted: Tensor) -> bool:
+    if torch.equal(got, wanted):  # as a rule it is, and then a cache need not come to the host
+        return True
+    return wanted.is_floating_point() and _same_array(to_numpy(got), to_numpy(wanted))

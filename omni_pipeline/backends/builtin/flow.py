@@ -33,7 +33,7 @@ class _SeatedFlow:
         self._encoder = encoder
         self._dit = dit
         self.seats = FlowSeats(encoder, dit, target, _upload(voice, target), seats, most_codes)
-        self.compute = DeviceFunction(self._compute, target)
+        self.compute = DeviceFunction(self._compute, target, "the flow")
 
     def arguments(self, seat: int, codes: Sequence[int], noise: Floats) -> tuple[Any, ...]:
         """Those of `compute`, for the seat's next window."""

@@ -103,11 +103,12 @@ class Vpm:
         side = int(file.key("clip.vision.image_size")) // self._patch
         self._resampler = _Resampler(weights.under("resampler"), width, _LONGEST_SIDE * side)
         self._least_patches = math.ceil(_FIXED_AREA * side**2) if target.fixed else 0
-        self._run = DeviceFunction(self._encode, target)
+        self._run = DeviceFunction(self._encode, target, "the VPM")
         self._run.capture([self._plan(np.zeros((3, self._patch, self._patch), np.float32))])
 
     def encode(self, pixels: Floats) -> Floats:
-        return self._run(*self._plan(pixels))
+        embeddings: Floats = self._run(*self._plan(pixels))
+        return embeddings
 
     def _plan(self, pixels: Floats) -> tuple[object, ...]:
         """The host's share of a picture: the arguments of `_encode`."""

@@ -65,7 +65,7 @@ class TorchOps:
                 values = {key: value for key, value in values.items() if key == output or last_use[key] > at}
             return values[output][0]
 
-        compiled = DeviceFunction(run, self._target)
+        compiled = DeviceFunction(run, self._target, "the vocoder")
         compiled.capture(examples)
         return compiled
 

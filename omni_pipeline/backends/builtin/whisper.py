@@ -80,15 +80,14 @@ class Apm:
         self._cache = torch.zeros(shape, dtype=target.dtype, device=target.device)
         self._lengths = [0] * seats  # the positions that each seat holds
 
-        self._run_clip = DeviceFunction(self._clip, target)
-        self._run_chunk = DeviceFunction(self._chunk, target)
+        self._run_clip = DeviceFunction(self._clip, target, "the APM")
+        self._run_chunk = DeviceFunction(self._chunk, target, "the APM")
         mels = {lead: np.zeros((MEL_BINS, 2 * (lead + _SECOND + 1)), np.float32) for lead in (0, 1)}
         places = np.arange(_SECOND)
         self._run_chunk.capture(
-            (seat, mel, lead, places, encoder.capacity) for seat in range(seats) for lead, mel in mels.items()
+            [(seat, mel, lead, places, encoder.capacity) for seat in range(seats) for lead, mel in mels.items()],
+            state=[self._cache[..., :_SECOND, :]],
         )
-        for seat in range(seats):
-            self.clear(seat)
 
     def stream(self, chunks: Sequence[AudioChunk]) -> list[Floats]:
         embeddings = []
@@ -101,7 +100,8 @@ class Apm:
         return embeddings
 
     def clip(self, mel: Floats) -> Floats:
-        return self._run_clip(mel)
+        embeddings: Floats = self._run_clip(mel)
+        return embeddings
 
     def clear(self, seat: int) -> None:
         self._lengths[seat] = 0
