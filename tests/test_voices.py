@@ -12,6 +12,7 @@ from helpers import REPLY, ROOT, loud, only, quiet, speech_of, text_of, write_wa
 from omni_pipeline import Frame, Message, OmniError, Options, Settings, Speech, open_engine
 from omni_pipeline.backends.builtin.flow import TorchFlow
 from omni_pipeline.commands import main
+from omni_pipeline.commands import voice as voice_command
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm import voice_file
 from omni_pipeline.minicpm.bundle import Bundle
@@ -188,6 +189,19 @@ def test_the_command_names_what_is_wrong_and_loses_nothing(tiny, folder, tmp_pat
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["kept", "long.wav", "swapped"]
     assert (tmp_path / "kept").read_text() == "kept"
+
+
+def test_of_two_commands_with_one_output_the_slower_is_refused(tiny, folder, tmp_path, refused, monkeypatch):
+    words = ["voice", str(CLIP), f"-m={tiny}", f"--voice-models={folder}", f"-o={tmp_path / 'a.gguf'}"]
+
+    def overtaken(partial, *_):
+        partial.write_text("slower")
+        monkeypatch.setattr(voice_command, "make_voice", lambda partial, *_: partial.write_text("quicker"))
+        assert main(words) == 0
+
+    monkeypatch.setattr(voice_command, "make_voice", overtaken)
+    assert "a.gguf exists" in refused(*words)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["quicker"]
 
 
 def test_the_models_are_fetched_once_if_no_folder_has_them(tiny, folder, tmp_path, cli, monkeypatch):

@@ -36,8 +36,7 @@ def run(args: argparse.Namespace) -> int:
     bundle = require_minicpm(settings, "making a voice").bundle
     if output.is_dir():
         raise OmniError(f"{output} exists; name another file with -o")
-    if output.exists() and not args.force:
-        raise OmniError(f"{output} exists; name another file with -o, or pass --force")
+    _refuse_to_replace(output, args.force)
     if not os.access(output.parent, os.W_OK):
         raise OmniError(f"cannot write {output}: its folder is missing or read-only")
     clip = read_voice(args.clip), read_voice(args.clip, OUTPUT_RATE)
@@ -49,6 +48,12 @@ def run(args: argparse.Namespace) -> int:
     models = find_models(bundle, settings.voice_models) or download_models()
     with replacing(output) as partial:
         make_voice(partial, bundle, models, clip, steps, threads)
+        _refuse_to_replace(output, args.force)  # another command may have been quicker
     facts = f"{len(clip[0]) / INPUT_RATE:.1f} s, {steps} ODE steps, {output.stat().st_size / 1e6:.0f} MB"
     print(f"done ({facts}): speak with it by --voice {output} --ref-audio {args.clip}")
     return 0
+
+
+def _refuse_to_replace(output: Path, force: bool) -> None:
+    if output.exists() and not force:
+        raise OmniError(f"{output} exists; name another file with -o, or pass --force")
