@@ -14,7 +14,6 @@ from PIL import Image
 
 from omni_pipeline.minicpm.bundle import FILES, LLM_FILE
 from omni_pipeline.minicpm.speech_stages import VocoderStage
-from omni_pipeline.recorder.destination import Destination
 from omni_pipeline.weights.gguf_file import GgufFile
 
 UNPACED = ("--stream-interval", 0)
@@ -156,8 +155,8 @@ def test_a_file_that_differs_deep_inside_is_named(refused, linked_tiny, question
     ],
 )
 def test_a_bad_setting_is_named_and_earlier_output_is_kept(cli, refused, tiny, question, tmp_path, words, cause):
-    with Destination(tmp_path, tmp_path / "perf_report.json", []).begin() as files:
-        files["reply.wav"].write(b"earlier")
+    (tmp_path / ".omni_pipeline").touch()
+    (tmp_path / "reply.wav").write_text("earlier")
     assert cause in refused("duplex", "-m", tiny, "--input", question, "-o", tmp_path, *words)
     assert (tmp_path / "reply.wav").read_text() == "earlier"
 

@@ -1,7 +1,6 @@
 """What `duplex` leaves behind when something breaks, and what it never touches."""
 
 import json
-import os
 import resource
 import shutil
 import signal
@@ -16,14 +15,14 @@ import soundfile
 from helpers import REPLY, quiet, write_wav
 from test_duplex_command import outputs
 
-from omni_pipeline import OmniError
 from omni_pipeline.backends.builtin.flow import TorchFlow
 from omni_pipeline.backends.builtin.hift import Hift
 from omni_pipeline.backends.builtin.llama import LlamaDecoder
 from omni_pipeline.backends.builtin.whisper import Apm
+from omni_pipeline.commands import duplex
 from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.sight import Sight
-from omni_pipeline.recorder.destination import Destination
+from omni_pipeline.recorder.recorder import Recorder
 
 NAMES = ["reply.wav", "transcript.txt", "perf_report.json", "stage_timing.jsonl", "trace.json"]
 
@@ -52,23 +51,45 @@ def test_a_file_that_is_not_ours_is_never_overwritten(refused, words, tmp_path, 
     assert str(theirs) in refused(*words)
 
 
-def test_our_own_files_are_replaced_until_someone_changes_them(cli, refused, words, tmp_path):
+def contents(folder):
+    return {name: (folder / name).read_bytes() for name in NAMES}
+
+
+def test_every_earlier_run_is_kept_with_its_edits(cli, words, tmp_path):
+    out = tmp_path / "out"
     assert cli(*words)[0] == 0
-    shutil.copytree(tmp_path / "out", tmp_path / "copy")
-    os.link(tmp_path / "out/reply.wav", tmp_path / "kept.wav")
-    assert cli(*words, "--no-tts")[0] == cli(*words, "--no-tts", "-o", tmp_path / "copy")[0] == 0
-    assert (streams(tmp_path / "out")[0], soundfile.info(tmp_path / "kept.wav").frames) == (0, 960 * 103)
-    (tmp_path / "out/transcript.txt").write_text("my corrections")
-    assert "transcript.txt is not an earlier run's file, or has been changed" in refused(*words)
+    for name in ("perf_report.json", "trace.json", "transcript.txt"):
+        (out / name).write_text((out / name).read_text() + "my notes")
+    first = contents(out)
+    code, shown, errors = cli(*words, "--no-tts")
+    assert (code, errors, streams(out)[0]) == (0, [], 0)
+    assert f"earlier files moved to {out / 'earlier/1'}" in shown
+    second = contents(out)
+    assert cli(*words, "--no-tts")[0] == 0
+    assert [contents(out / "earlier/1"), contents(out / "earlier/2")] == [first, second]
 
 
-def test_two_runs_cannot_share_a_folder(tmp_path):
-    first, second = (Destination(tmp_path, tmp_path / "report.json", []) for _ in range(2))
-    with first.begin() as files:
-        files["transcript.txt"].write(b"first")
-        with pytest.raises(OmniError, match="another run is writing"), second.begin():
-            pass
-    assert (tmp_path / "transcript.txt").read_text() == "first"
+def test_two_runs_cannot_share_a_folder_even_while_one_loads(cli, words, tmp_path, monkeypatch):
+    open_engine, second = duplex.open_engine, []
+
+    def loading(*arguments):
+        second.append(cli(*words))
+        return open_engine(*arguments)
+
+    monkeypatch.setattr(duplex, "open_engine", loading)
+    assert cli(*words, "--no-tts")[0] == 0
+    assert second == [(1, "", [f"error: another run is writing to {tmp_path / 'out'}: choose another -o"])]
+    assert streams(tmp_path / "out")[1] == f"assistant: {REPLY}\n"
+
+
+def test_a_report_that_another_run_wrote_meanwhile_is_kept(cli, refused, words, tmp_path, monkeypatch):
+    report, record = tmp_path / "shared.json", Recorder.record
+    monkeypatch.setattr(Recorder, "record", lambda *args: report.write_text("theirs") and record(*args))
+    assert cli(*words, "--no-tts", "--out-json", report)[0] == 0
+    assert (tmp_path / "out/earlier/1/shared.json").read_text() == "theirs"
+    assert json.loads(report.read_text())["omni_pipeline"]["status"] == "complete"
+    report.write_text("mine")
+    assert "choose another --out-json" in refused(*words, "--out-json", report)
 
 
 @pytest.mark.slow

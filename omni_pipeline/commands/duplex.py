@@ -62,18 +62,20 @@ def run(args: argparse.Namespace) -> int:
     destination = Destination(args.output, args.out_json or args.output / REPORT_NAME, inputs)
     for text in _notices(model, source):
         notice(text)
-    with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
-        print_engine(engine.describe())
-        signals = _converse(engine, source, destination, args)
-        if signals and not args.mic:
-            _summarise(destination)
-            exit_now(128 + signals[0])
-    _summarise(destination)  # it reads the whole report, so the models' memory is freed first
+    with destination.reserved():
+        with open_engine(settings.changed({"vision": settings.vision and source.has_pictures}), progress) as engine:
+            print_engine(engine.describe())
+            signals = _converse(engine, source, destination, args)
+            if signals and not args.mic:
+                _summarise(destination)
+                exit_now(128 + signals[0])
+        _summarise(destination)  # it reads the whole report, so the models' memory is freed first
     return 0
 
 
 def _summarise(destination: Destination) -> None:
-    for line in [*summary_lines(destination.report), f"files in {destination.folder}"]:
+    moved = [f"earlier files moved to {folder}" for folder in destination.earlier]
+    for line in [*summary_lines(destination.report), *moved, f"files in {destination.folder}"]:
         print(one_line(line))
 
 

@@ -78,6 +78,7 @@ class Recorder:
             self._take_spans()
             self._end_line()
             report = {"meta": self._meta(), "omni_pipeline": self._run(outcome), **self._arrays}
+            self._destination.make_way(self._destination.report, self._destination.trace)  # --out-json may be shared
             try:
                 write_json(self._destination.report, report)
             except OSError:
