@@ -6,7 +6,10 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+import torch
 from helpers import REPLY, loud, quiet, write_wav
+
+from omni_pipeline.backends.builtin.whisper import Apm
 
 
 @pytest.mark.slow
@@ -37,3 +40,18 @@ def test_probe_names_a_bad_case(refused, tiny, tmp_path):
     assert "not an .npz archive" in refused("probe", "llm", *words, case)
     np.savez(case, pcm=np.zeros((1, 16000), np.int16))
     assert "needs an array named 'keep'" in refused("probe", "apm", *words, case)
+
+
+@pytest.mark.parametrize(
+    ("work", "cause"),
+    [
+        (lambda: np.empty(1 << 60, np.uint8), "the apm module ran out of memory"),
+        (lambda: torch.empty(1 << 60, dtype=torch.uint8), "the apm module ran out of memory"),
+        (lambda: torch.ones(2) @ torch.ones(3), "case.npz: RuntimeError: inconsistent tensor size"),
+        (lambda: {}["layer"], "case.npz: KeyError: 'layer'"),
+    ],
+)
+def test_probe_names_the_cause_of_a_modules_failure(refused, tiny, tmp_path, monkeypatch, work, cause):
+    monkeypatch.setattr(Apm, "stream", lambda *_: work())
+    np.savez(tmp_path / "case.npz", pcm=np.zeros((1, 16000), np.int16), keep=[0])
+    assert cause in refused("probe", "apm", "-m", tiny, "--in", tmp_path / "case.npz", "--out", tmp_path / "out.npz")

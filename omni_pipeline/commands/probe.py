@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import re
 import zipfile
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -12,6 +14,20 @@ from omni_pipeline.commands.options import add_settings, read_settings
 from omni_pipeline.conformance.probes import PROBES, Arrays, probe, probed_model
 from omni_pipeline.engine.engine import share_process
 from omni_pipeline.errors import OmniError
+
+# As torch says it on a CPU, a GPU and an NPU, and as onnxruntime does.
+_NO_MEMORY = re.compile(r"out of memory|allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+
+
+class _Case(Arrays):
+    """A file's arrays, which name the one that is missing."""
+
+    def __init__(self, path: Path, arrays: Arrays) -> None:
+        super().__init__(arrays)
+        self._path = path
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise OmniError(f"{self._path}: this probe needs an array named {name!r}")
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,20 +45,30 @@ def run(args: argparse.Namespace) -> int:
     share_process()
     try:
         outputs = probe(model, args.module, inputs)
-    except KeyError as error:
-        raise OmniError(f"{args.source}: the {args.module} probe needs an array named {error}") from None
-    except (ValueError, IndexError, TypeError, RuntimeError) as error:
-        raise OmniError(f"{args.source}: its arrays do not suit the {args.module} module: {error}") from error
+    except OmniError:
+        raise
+    except Exception as error:
+        raise _failure(args.module, args.source, error) from error
     with args.out.open("wb") as file:
         np.savez(file, allow_pickle=False, **outputs)
     return 0
 
 
+def _failure(module: str, source: Path, error: Exception) -> OmniError:
+    """The libraries raise the same types for a bad shape as for a fault of the device, so their own words are given."""
+    detail = f"{type(error).__name__}: {error}"
+    if _NO_MEMORY.search(detail) or isinstance(error, MemoryError):
+        return OmniError(f"the {module} module ran out of memory: {detail}")
+    return OmniError(f"the {module} module failed on {source}: {detail}")
+
+
 def _read(path: Path) -> Arrays:
     try:
         with np.load(path) as archive:
-            return dict(archive)
+            return _Case(path, dict(archive))
     except OSError as error:
         raise OmniError(f"{path}: {error.strerror or error}") from None
+    except MemoryError as error:
+        raise OmniError(f"ran out of memory while reading {path}: {error}") from None
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
         raise OmniError(f"{path}: not an .npz archive of arrays") from None
