@@ -21,7 +21,7 @@ def stays(report: Report) -> dict[str, list[tuple[float, float]]]:
         if kind == "wait":
             if stage != "input" or end - start > _ON_TIME_MS:
                 items[stage].append((start, end))
-        elif label != "flushed" and items[stage]:
+        elif kind != "batch" and label != "flushed" and items[stage]:
             items[stage][-1] = items[stage][-1][0], end
     return {stage: items[stage] for stage in ("input", *report.part("stages"))}
 

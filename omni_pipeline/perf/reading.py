@@ -19,7 +19,7 @@ TIMING_NAME = "stage_timing.jsonl"
 REPORT_VERSION = 1
 
 _EVENTS = ("chunk", "tts", "t2w")
-_SPAN_KINDS = ("compute", "wait", "blocked")
+_SPAN_KINDS = ("compute", "wait", "batch", "blocked")
 _DECODER = json.JSONDecoder(strict=False)
 _NUMBER = (float, int)
 _FLAG = (bool, int)

@@ -38,7 +38,7 @@ def _from_spans(report: Report) -> dict[str, StageTime]:
         if kind == "compute":
             compute[stage][frame] += end - start
         else:
-            idle[stage, kind] += end - start
+            idle[stage, "wait" if kind == "batch" else kind] += end - start
     talking = {frame.number for frame in report.frames if frame.talks}
     served_ms = 1000 * report.speech_s or max(len(report.frames), 1) * report.frame_ms  # the speech, or else the input
     times = {}

@@ -127,7 +127,7 @@ class Ledger:
         }
 
     def _claim(self, stage: str, frame: int) -> tuple[float, float]:
-        """Compute and queue wait up to the stage's next result for this frame. Discarded work is charged too."""
+        """Compute and waiting up to the stage's next result for this frame. Discarded work is charged too."""
         spans = self._token2wav[stage]
         totals = defaultdict[str, float](float)
         while spans and spans[0].frame <= frame:
@@ -135,4 +135,4 @@ class Ledger:
             totals[span.kind] += span.ms
             if span.frame == frame and span.label == "result":
                 break
-        return totals["compute"], totals["wait"]
+        return totals["compute"], totals["wait"] + totals["batch"]

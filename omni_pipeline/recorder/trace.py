@@ -31,5 +31,5 @@ class Trace:
             self._events.add(event | {"ph": "e", "ts": end})
         else:
             lap = "" if span.label in ("result", "end") else f" {span.label}"
-            name = "blocked" if span.kind == "blocked" else span.stage + lap
+            name = span.stage + lap if span.kind == "compute" else span.kind
             self._events.add(event | {"ph": "X", "ts": start, "dur": end - start, "name": name})

@@ -14,7 +14,8 @@ from omni_pipeline.perf.show.blocks import Chart, escape
 from omni_pipeline.perf.show.wording import Wording
 
 _WIDTH, _LEFT, _PLOT, _ROW = 1000, 110, 790, 24  # pixels
-_SPAN_PLACES = {"compute": (1, 15), "blocked": (6, 5), "wait": (17, 4)}  # top and height, within a row
+# Top and height, within a row.
+_SPAN_PLACES = {"compute": (1, 15), "blocked": (6, 5), "wait": (17, 4), "batch": (6, 5)}
 _WINDOW_MS = 90_000  # of a longer run, the timeline shows this much
 _MOST_SHAPES = 20_000
 
@@ -130,6 +131,8 @@ def _timeline(analysis: Analysis, end: float, say: Wording) -> Chart:
     if report.spans:
         keys += ["compute", "wait", "blocked"]
         shown = [span for span in report.spans if span.end >= first and span.start <= end]
+        if any(span.kind == "batch" for span in shown):
+            keys.append("batch")
         for stage in analysis.stages:
             canvas.row(stage)
             for span in shown:

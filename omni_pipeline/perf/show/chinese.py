@@ -136,6 +136,7 @@ WORDS = {
     "key_compute": "计算",
     "key_wait": "排队",
     "key_blocked": "阻塞",
+    "key_batch": "等待其他会话",
     "key_gap": "断音",
     "comparison": "运行对比",
     "changed": "不同之处",

@@ -143,6 +143,7 @@ WORDS = {
     "key_compute": "compute",
     "key_wait": "queue wait",
     "key_blocked": "blocked",
+    "key_batch": "other conversations",
     "key_gap": "gap",
     # Comparisons
     "comparison": "Comparison of runs",
