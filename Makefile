@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(READY)
 
-$(READY): pyproject.toml scripts/setup.sh
+$(READY): pyproject.toml $(wildcard scripts/*)
 	@bash scripts/setup.sh $(SETUP_FLAGS)
 	@touch $@
 

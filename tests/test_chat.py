@@ -147,6 +147,7 @@ def test_max_tokens_ends_a_reply_and_every_ten_tokens_are_a_condition(engine, mo
     assert len(speech_of(events)) == 960 * (40 * len(conditions) + 3)
 
 
+@pytest.mark.slow
 def test_models_that_never_stop_are_bounded(engine, monkeypatch):
     monkeypatch.setattr(decoder, "draw_by_rules", lambda *_: 7)
     assert len(speech_of(ask(engine, HELLO))) == 960 * 503

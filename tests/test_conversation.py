@@ -63,6 +63,7 @@ def test_talking_over_the_model_makes_it_yield(engine):
 
 @pytest.mark.parametrize("slow", [None, *STAGES])
 @pytest.mark.parametrize("deep", [True, False])
+@pytest.mark.slow
 def test_speech_is_the_same_at_any_depth_pace_and_delay(engine, lockstep, reference, monkeypatch, deep, slow):
     if slow:
         process = slow.process
@@ -78,6 +79,7 @@ def test_packet_size_makes_no_difference(engine, packet_ms):
     assert np.array_equal(speech_of(converse(engine, *packets)), speech_of(converse(engine, sound)))
 
 
+@pytest.mark.slow
 def test_the_picture_the_voice_the_prompt_and_the_seed_each_reach_the_speech(tiny, question, reference):
     cases = [({}, (loud(1), *TWO_TURNS[1:]))]
     cases += [(changes, TWO_TURNS) for changes in ({"seed": 1}, {"ref_audio": question}, {"assistant_prompt": "Hi"})]
@@ -119,6 +121,7 @@ def test_a_forced_frame_interrupts(engine):
     assert {event.turn for event in only(Speech, events[cut:])} == {1}
 
 
+@pytest.mark.slow
 def test_the_window_slides_under_a_turn_without_disturbing_it(tiny):
     with engine_with(tiny, context=140) as engine:
         events = converse(engine, quiet(3 + 5 * 7))  # the audio cache is emptied on the way, too
@@ -128,6 +131,7 @@ def test_the_window_slides_under_a_turn_without_disturbing_it(tiny):
 
 
 @pytest.mark.parametrize("broken", STAGES)
+@pytest.mark.slow
 def test_a_failing_stage_ends_one_conversation_only(engine, reference, monkeypatch, broken):
     with monkeypatch.context() as patch, pytest.raises(OmniError, match=r"stage failed.*ZeroDivisionError"):
         patch.setattr(broken, "process", lambda *_: 1 / 0)

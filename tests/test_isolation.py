@@ -100,6 +100,18 @@ def overflow(engine, frames):
         converse(engine, quiet(frames), np.full(16000, POISON, np.float32), quiet(4))
 
 
+def overflow_unnoticed(engine, frames):
+    """A forced listen asks for no logits, so nothing shows the NaN."""
+    converse(engine, quiet(frames % 3), np.full(16000, POISON, np.float32))
+
+
+def draw_wildly(engine, frames):
+    wild = {"sampling.tts_repetition_penalty": 1e-9, "sampling.tts_temperature": 1e-9, "force_listen_count": 0}
+    with engine.start(options=Options(settings=wild)) as conversation:
+        conversation.play([Frame(quiet(frames + 1))], 0, finish_reply=False)
+        assert len(speech_of(list(conversation.events())))
+
+
 def overfill(engine, frames):
     with pytest.raises(ContextError):
         ask(engine, [Message("user", "x" * (600 + frames))])
@@ -171,13 +183,15 @@ def check_seeded(engine, expected, others):
 
 
 def test_faults_in_other_seats_reach_neither_a_conversation_nor_the_next_user(engine, expected):
-    check_seeded(engine, expected, [[(overflow, 3), (vanish, 2)], [(interrupt, 2), (overfill, 0), (chat, 2)]])
+    first = [(overflow, 3), (vanish, 2), (draw_wildly, 1), (overflow_unnoticed, 1)]
+    second = [(interrupt, 2), (overfill, 0), (chat, 2)]
+    check_seeded(engine, expected, [first, second])
     assert max(engine.usage()["batches"]["llm"]) > 1
 
 
 @pytest.mark.slow
 @settings(max_examples=6)
-@given(neighbours(overflow, overfill, interrupt, vanish, chat, behave))
+@given(neighbours(overflow, overflow_unnoticed, draw_wildly, overfill, interrupt, vanish, chat, behave))
 def test_any_comings_and_goings_on_seeded_weights(engine, expected, others):
     check_seeded(engine, expected, others)
 

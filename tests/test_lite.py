@@ -31,6 +31,7 @@ def talk(engine, *parts, **options):
     return converse(engine, *parts, finish_reply=True, **options)
 
 
+@pytest.mark.slow
 def test_the_default_command_speaks_the_right_answer(lite_models, tmp_path):
     command = [sys.executable, "-m", "omni_pipeline.duplex", "--tts-queue", "16"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -46,6 +47,7 @@ def test_the_default_command_speaks_the_right_answer(lite_models, tmp_path):
     assert [line for line in done.stderr.splitlines() if "converting" not in line] == []
 
 
+@pytest.mark.slow
 def test_the_readme_example(lite_models, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     shutil.copy(SAMPLE, tmp_path / "question.wav")
@@ -56,6 +58,7 @@ def test_the_readme_example(lite_models, tmp_path):
     assert "Paris" in done.stdout
 
 
+@pytest.mark.slow
 def test_talking_over_the_story_stops_it(cli, lite_models, shared, tmp_path):
     words = ("--input", shared / "inputs/speech/barge-in.wav", "--stream-interval", 0, "-o", tmp_path)
     assert cli("duplex", *words)[0] == 0
@@ -71,6 +74,7 @@ def test_talking_over_the_story_stops_it(cli, lite_models, shared, tmp_path):
     assert len(lines[1].split()) - 1 == pytest.approx(len(transcribe(story, rate).split()), abs=2)
 
 
+@pytest.mark.slow
 def test_a_cough_does_not_stop_the_reply(engine):
     burst = np.random.default_rng(0).normal(0, 0.3, 4800) * np.exp(-np.arange(4800) / 1600)
     syllable = sound_of(SAMPLE)[np.abs(sound_of(SAMPLE)).argmax() :][:1600]
@@ -94,6 +98,7 @@ def test_forced_listening_cuts_the_reply(engine):
 
 
 @pytest.mark.parametrize("gain", [0.005, 8])
+@pytest.mark.slow
 def test_quiet_and_clipped_speech(engine, gain):
     assert "Paris" in text_of(talk(engine, (sound_of(SAMPLE) * gain).clip(-1, 1)))
 
@@ -111,11 +116,13 @@ def test_silence_and_noise_get_no_answer(engine):
     assert not only((Heard, Speech), events)
 
 
+@pytest.mark.slow
 def test_pace_does_not_change_the_speech(engine):
     unpaced, paced = (talk(engine, sound_of(SAMPLE), interval_ms=ms) for ms in (0, 200))
     assert np.array_equal(speech_of(unpaced), speech_of(paced))
 
 
+@pytest.mark.slow
 def test_every_shared_form_of_the_question(engine, shared):
     files = [*(shared / "inputs/audio-forms").iterdir(), *(shared / "inputs/video-forms").iterdir()]
     replies = {file.name: text_of(talk(engine, sound_of(file))) for file in files}
@@ -124,6 +131,7 @@ def test_every_shared_form_of_the_question(engine, shared):
     assert [name for name, reply in replies.items() if "Paris" not in reply] == []
 
 
+@pytest.mark.slow
 def test_it_says_that_it_is_blind(cli, engine, tmp_path):
     from PIL import Image
 
@@ -138,6 +146,7 @@ def test_it_says_that_it_is_blind(cli, engine, tmp_path):
     assert "Paris" in (tmp_path / "transcript.txt").read_text()
 
 
+@pytest.mark.slow
 def test_it_runs_offline_once_cached(lite_models, tmp_path):
     command = [sys.executable, "-m", "omni_pipeline", "download", "--lite"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -155,6 +164,7 @@ def test_a_device_for_a_stage_that_has_none_is_refused():
         open_engine(Settings().changed({"stages.flow.device": "cuda"}))
 
 
+@pytest.mark.slow
 def test_the_encoder_matches_transformers(lite_models):
     import torch
     from transformers import WhisperFeatureExtractor, WhisperModel
@@ -172,6 +182,7 @@ def test_the_encoder_matches_transformers(lite_models):
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 1e-3
 
 
+@pytest.mark.slow
 def test_the_vocoder_chunks_exactly(lite_models):
     from omni_pipeline.lite.espeak import phonemes
     from omni_pipeline.lite.piper import PiperFlow, PiperVocoder
@@ -186,6 +197,7 @@ def test_the_vocoder_chunks_exactly(lite_models):
     assert np.abs(np.concatenate(chunks) - vocoder(latent)).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_minicpm_never_loads_espeak(tiny, question, tmp_path):
     words = ["duplex", "-m", str(tiny), "--input", str(question), "--stream-interval", "0", "-o", str(tmp_path)]
     code = f"from omni_pipeline.commands import main; main({words}); print(open('/proc/self/maps').read())"

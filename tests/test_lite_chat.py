@@ -15,6 +15,8 @@ from omni_pipeline.media.recording import read_voice
 MUTE = {"speech": False, "sampling.temperature": 0}
 PIRATE = "You are a pirate. Begin every answer with 'Arr'."
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def engine(lite_models):

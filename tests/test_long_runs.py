@@ -25,10 +25,12 @@ def soak(*words, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_from_36_frames_to_360_every_reply_is_whole_and_memory_is_flat(tiny):
     assert f"11 times, {960 * 103} samples: {REPLY}" in soak("window", tiny)
 
 
+@pytest.mark.slow
 def test_a_server_stays_the_same_over_many_conversations_beside_a_dead_proxy(tiny):
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
@@ -39,6 +41,7 @@ def test_a_server_stays_the_same_over_many_conversations_beside_a_dead_proxy(tin
     assert shown.splitlines()[-1].split()[0] == "40"
 
 
+@pytest.mark.slow
 def test_200_seconds_of_one_token_and_silence_run_whole_and_void_the_figures(cli, tiny, tmp_path, monkeypatch):
     never_stop_talking(monkeypatch, tiny)
     mute_vocoder(monkeypatch)
@@ -53,6 +56,7 @@ def test_200_seconds_of_one_token_and_silence_run_whole_and_void_the_figures(cli
     assert {"stuck_output", "silent_audio"} <= {warning["code"] for warning in warnings}
 
 
+@pytest.mark.slow
 def test_for_five_minutes_each_unit_gets_its_own_seconds_sound_and_picture(tiny, monkeypatch):
     sound, packet, seen, heard = np.random.default_rng(0).normal(0, 0.1, 300 * 16000).astype(np.float32), 3331, [], []
     second = Hearing.second

@@ -84,7 +84,9 @@ def test_codes_are_penalised_by_their_count_and_may_end_only_when_allowed():
 
 
 def test_nan_is_never_sampled():
-    decoder = SimpleNamespace(capacity=9, nan_cause="", step=lambda _: [Output(logits({A: np.nan}))])
+    decoder = SimpleNamespace(
+        capacity=9, nan_cause="", clear=lambda _: None, step=lambda _: [Output(logits({A: np.nan}))]
+    )
     decoder.generate = partial(generate_on_host, decoder)
     seat, rules = Seat(decoder, 0), duplex_code_rules(Sampling(), may_end=True)
     for computing in (seat.feed([A]), seat.generate([A], rules, [], np.zeros(1))):
@@ -104,6 +106,7 @@ def test_the_makers_list_of_forbidden_tokens_wins_over_the_rule(tiny, tmp_path):
             vocabulary.unspeakable(config)
 
 
+@pytest.mark.slow
 def test_the_rule_finds_all_but_five_of_the_makers_forbidden_tokens(shared, small, tmp_path):
     listed = set(json.loads(gzip.decompress((shared / "conformance/tokenizer/bad_token_ids.json.gz").read_bytes())))
     ruled = set(Vocabulary(Bundle(small).llm).unspeakable(tmp_path / "absent"))

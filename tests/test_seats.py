@@ -144,8 +144,21 @@ def test_passes_hold_each_feed_once_and_fit(lengths, rows_per_pass, data):
     room = [data.draw(st.integers(lengths.get(seat, 0), 60)) for seat in range(8)]
     passes = plan_passes([Feed(seat, [0] * length) for seat, length in lengths.items()], room, 64, rows_per_pass)
     assert sorted(feed.seat for each in passes for feed in each.feeds) == sorted(lengths)
-    assert all(each.rows <= 64 and each.length <= min(room[seat] for seat in each.seats) for each in passes)
+    assert all(each.rows <= 64 for each in passes)
+    for each in passes:  # in the order in which they run
+        assert all(each.length <= room[seat] for seat in each.seats)
+        for feed in each.feeds:
+            room[feed.seat] -= len(feed.positions)
     assert sum(each.rows + rows_per_pass for each in passes) <= sum(lengths.values()) + rows_per_pass * len(lengths)
+
+
+def test_no_padding_goes_where_an_earlier_pass_has_filled_the_seat():
+    feeds = [Feed(seat, [0] * length) for seat, length in {1: 1, 7: 1, 0: 3, 2: 3}.items()]
+    assert [each.seats for each in plan_passes(feeds, [99, 3, *[99] * 6], 256, 8)] == [
+        range(1, 8),
+        range(1),
+        range(2, 3),
+    ]
 
 
 def test_single_rows_share_one_pass_across_idle_seats():

@@ -25,6 +25,8 @@ TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -114,10 +116,9 @@ def test_nothing_of_an_unfinished_chunk_is_kept(model, monkeypatch):
     cache, prompt, step = PrefixCache(llm, 0), tokenizer.markup(STORY), LlamaDecoder.step
 
     def load(most_chunks=None):
-        with cache.cleared_on_failure():
-            chunks = cache.rewind(prompt, 16, logits=True)
-            reused = cache.length
-            outputs = [alone(cache.feed_chunk(chunk, logits=True)) for chunk in chunks[:most_chunks]]
+        chunks = cache.rewind(prompt, 16, logits=True)
+        reused = cache.length
+        outputs = [alone(cache.feed_chunk(chunk, logits=True)) for chunk in chunks[:most_chunks]]
         return outputs[-1].logits, reused
 
     fresh, _ = load()

@@ -114,6 +114,7 @@ class Engine:
         if settings.speech and "speech" not in self.abilities:
             notice = "there is no speech, since the engine was opened without it"
             opening = replace(opening, settings=settings.changed({"speech": False})).noting(notice)
+        self._pipeline.free_seat()  # refuse now, not after a voice has been made
         return self._recipe.prepare(opening)
 
     def _run(self, opening: Opening) -> Run:

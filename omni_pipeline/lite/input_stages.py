@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -15,7 +15,7 @@ from omni_pipeline.lite.playback import OUTPUT_RATE, Reply
 from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, SpeechModel, Utterances, spoken_pieces
 from omni_pipeline.media.framing import Framer
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.runtime.stage import Interrupted, Module, Stage
+from omni_pipeline.runtime.stage import Interrupted, Lap, Module, Stage
 from omni_pipeline.settings import Settings
 
 
@@ -112,10 +112,14 @@ class ClipStage(Stage):
 
     def process(self, item: Opening | Request) -> Iterator[object]:
         if isinstance(item, Request):
-            item = replace(item, messages=tuple((role, self._speech(role, parts)) for role, parts in item.messages))
+            messages = []
+            for role, parts in item.messages:
+                speech = yield from self._speech(role, parts)
+                messages.append((role, speech))
+            item = replace(item, messages=tuple(messages))
         yield item
 
-    def _speech(self, role: str, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    def _speech(self, role: str, parts: tuple[Part, ...]) -> Generator[Lap, None, tuple[Part, ...]]:
         """Neighbouring clips count as one. A system message's clip is a voice to copy, and is left out."""
         kept: list[Part] = []
         for kind, group in groupby(parts, type):
@@ -123,7 +127,8 @@ class ClipStage(Stage):
                 kept += group
             elif role != "system":
                 sound = np.concatenate([part.samples for part in group if isinstance(part, Clip)])
-                kept += map(Clip, spoken_pieces(self._model, sound))
+                pieces = yield from spoken_pieces(self._model, sound)
+                kept += map(Clip, pieces)
         return tuple(kept)
 
 

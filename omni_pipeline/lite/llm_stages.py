@@ -48,20 +48,18 @@ class RequestStage(Stage):
     """Answers the requests of a turn-based chat."""
 
     def __init__(self, cache: PrefixCache, layout: ChatMl) -> None:
-        self._cache = cache
         self._history = History(cache, layout)
 
     def process(self, request: Opening | Request) -> Iterator[object]:
         if isinstance(request, Opening):
             return
         script = _Script(Reply(request.turn, request.cut), request.settings)
-        with self._cache.cleared_on_failure():
-            for result in self._history.answer(request, text_entries(request)):
-                yield result
-                if isinstance(result, Text):
-                    yield from script.add(result.text)
-                    if result.final and script.begun:
-                        yield from script.end()
+        for result in self._history.answer(request, text_entries(request)):
+            yield result
+            if isinstance(result, Text):
+                yield from script.add(result.text)
+                if result.final and script.begun:
+                    yield from script.end()
 
 
 class QuestionStage(Stage):

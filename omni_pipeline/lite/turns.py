@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from importlib.metadata import distribution
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.llm.sampling import finite
+from omni_pipeline.runtime.stage import Lap
 
 STEP = 512  # samples: 32 ms. The counts below are in steps.
 _CONFIRM = 7  # of speech, before it counts as talking; a cough or a click stays under it
@@ -20,6 +21,7 @@ _TRAIL = 6  # and after it
 _LONGEST = 875  # 28 s, since Whisper takes 30
 _ON = 0.5  # the probability at which speech begins
 _OFF = 0.35  # and under which it stops
+_STEPS_IN_A_LAP = 100  # of a clip. Live conversations are heard between its laps
 
 _CONTEXT = 64  # samples that the detector sees again with each step
 _LEVEL = 0.3  # the peak that quiet input is raised to
@@ -73,13 +75,15 @@ class Said:
     ends_turn: bool  # false for the pieces of a turn that is too long to transcribe at once
 
 
-def spoken_pieces(model: SpeechModel, samples: Floats) -> list[Floats]:
+def spoken_pieces(model: SpeechModel, samples: Floats) -> Generator[Lap, None, list[Floats]]:
     """The speech of a whole clip, in as few pieces as Whisper can take. It makes words up if given silence."""
     detector = SpeechDetector(model)
     utterances = Utterances()
     found: list[Began | Said] = []
-    for step in np.pad(samples, (0, -len(samples) % STEP)).reshape(-1, STEP):
+    for count, step in enumerate(np.pad(samples, (0, -len(samples) % STEP)).reshape(-1, STEP), 1):
         found += utterances.add(step, detector(step))
+        if count % _STEPS_IN_A_LAP == 0:
+            yield Lap("clip")
     found += utterances.finish()
     pieces: list[Floats] = []
     for speech in (each.samples for each in found if isinstance(each, Said)):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Sequence
 
-from omni_pipeline.errors import ContextError, OmniError
+from omni_pipeline.errors import OmniError
 from omni_pipeline.llm.decoder import Decoder, Output, Position
 from omni_pipeline.llm.seat import Seat
 from omni_pipeline.runtime.batch import Computing
@@ -19,7 +18,7 @@ _LONGEST_BATCHED_CHUNK = 64  # a longer part of a prompt goes between the live c
 class PrefixCache(Seat):
     """It outlives a conversation.
 
-    Only whole chunks are reused, as they were fed, so what came before cannot even change the rounding.
+    Only whole chunks are reused, as they were fed, so on an idle engine what came before cannot change the rounding.
     """
 
     def __init__(self, decoder: Decoder, number: int) -> None:
@@ -37,7 +36,7 @@ class PrefixCache(Seat):
         reusable = chunks[:-1] if logits else chunks
         del self._chunks[_shared_length(self._chunks, [_keys(chunk) for chunk in reusable]) :]
         kept = sum(map(len, self._chunks))
-        if not kept:
+        if not kept or (self.length > kept and not self.known_finite):  # forgetting would only mask a NaN
             self.clear()
         else:
             try:
@@ -48,7 +47,7 @@ class PrefixCache(Seat):
 
     def feed_chunk(self, chunk: Sequence[Position], *, logits: bool) -> Computing[Output]:
         output = yield from self.feed(chunk, logits=logits, apart=len(chunk) > _LONGEST_BATCHED_CHUNK)
-        self._chunks.append(_keys(chunk))
+        self._note_chunk(chunk)
         return output
 
     def slide(self, before: Sequence[Position], after: Sequence[Position]) -> None:
@@ -58,16 +57,8 @@ class PrefixCache(Seat):
         super().clear()
         self._chunks = []
 
-    @contextmanager
-    def cleared_on_failure(self) -> Iterator[None]:
-        """A failure may leave half a chunk in the cache, or NaN."""
-        try:
-            yield
-        except ContextError:
-            raise
-        except Exception:
-            self.clear()
-            raise
+    def _note_chunk(self, chunk: Sequence[Position]) -> None:
+        self._chunks.append(_keys(chunk))
 
 
 class RollingCache(PrefixCache):
@@ -87,14 +78,14 @@ class RollingCache(PrefixCache):
         self.forget(kept, self.length - kept)
         return _split(prompt[kept:], size, ends=())
 
-    def feed_chunk(self, chunk: Sequence[Position], *, logits: bool) -> Computing[Output]:
-        return self.feed(chunk, logits=logits, apart=len(chunk) > _LONGEST_BATCHED_CHUNK)
-
     def feed(
         self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False, apart: bool = False
     ) -> Computing[Output]:
         self._held += _keys(positions)
         return super().feed(positions, logits=logits, hidden=hidden, apart=apart)
+
+    def _note_chunk(self, chunk: Sequence[Position]) -> None:
+        """Positions are kept one by one, not by the chunk."""
 
     def slide(self, before: Sequence[Position], after: Sequence[Position]) -> None:
         old = _keys(before)

@@ -17,6 +17,7 @@ class Seat:
 
     def __init__(self, decoder: Decoder, number: int) -> None:
         self.capacity = decoder.capacity
+        self.known_finite = True  # an output that is finite shows that the whole cache is
         self._decoder = decoder
         self._number = number
 
@@ -27,9 +28,14 @@ class Seat:
     def feed(
         self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False, apart: bool = False
     ) -> Computing[Output]:
-        output = yield from batched(self._decoder.step, Feed(self._number, positions, logits, hidden), apart)
-        finite(output.logits, "the logits", self._decoder.nan_cause)
-        finite(output.hidden, "the hidden state", self._decoder.nan_cause)
+        try:
+            output = yield from batched(self._decoder.step, Feed(self._number, positions, logits, hidden), apart)
+            finite(output.logits, "the logits", self._decoder.nan_cause)
+            finite(output.hidden, "the hidden state", self._decoder.nan_cause)
+        except Exception:  # which may leave half a feed in the cache, or NaN
+            self.clear()
+            raise
+        self.known_finite = logits or hidden
         return output
 
     def generate(

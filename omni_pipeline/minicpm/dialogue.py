@@ -20,6 +20,7 @@ from omni_pipeline.runtime.stage import Interrupted, Lap
 from omni_pipeline.settings import Settings
 
 _SOUND_ROWS = 10
+_PROMPT_CHUNK = 256  # other conversations' steps go between these
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Dialogue:
         """Feed the system prompt, unless the cache begins with it already."""
         prompt = positions(self._tokenizer, duplex_prompt(self._ids, opening, reference))
         require_context(self._cache.capacity, len(prompt) + 1 + _SOUND_ROWS + _decoded(opening.settings))
-        for chunk in self._cache.rewind(prompt, len(prompt), logits=False):
+        for chunk in self._cache.rewind(prompt, _PROMPT_CHUNK, logits=False):
             yield from self._cache.feed_chunk(chunk, logits=False)
 
     def unit(self, step: Step, sound: Floats, pictures: Sequence[Sequence[Floats]]) -> Iterator[object]:

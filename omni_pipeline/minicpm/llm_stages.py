@@ -43,23 +43,21 @@ class LlmModule(LanguageModule):
             return ChatStage(cache, ChatLayout(self._tokenizer, self._vocabulary, opening, self._unspeakable))
         rng = random_stream(opening.settings.seed, "llm")
         sampler = TokenSampler(opening.settings.sampling, self._vocabulary, self._unspeakable, rng)
-        return DuplexStage(cache, Dialogue(cache, self._tokenizer, self._vocabulary, sampler))
+        return DuplexStage(Dialogue(cache, self._tokenizer, self._vocabulary, sampler))
 
 
 class DuplexStage(Stage):
-    def __init__(self, cache: PrefixCache, dialogue: Dialogue) -> None:
-        self._cache = cache
+    def __init__(self, dialogue: Dialogue) -> None:
         self._dialogue = dialogue
 
     def process(self, sounds: Sounds, pictures: Sequence[Seen] = ()) -> Iterator[object]:
         source = sounds.source
-        with self._cache.cleared_on_failure():
-            if isinstance(source, Opening):
-                yield from self._dialogue.open(source, *sounds.embeddings)
-            elif isinstance(source, Step):
-                for result in self._dialogue.unit(source, sounds.embeddings[0], [seen.tiles for seen in pictures]):
-                    if source.settings.speech or not isinstance(result, Words):
-                        yield result
+        if isinstance(source, Opening):
+            yield from self._dialogue.open(source, *sounds.embeddings)
+        elif isinstance(source, Step):
+            for result in self._dialogue.unit(source, sounds.embeddings[0], [seen.tiles for seen in pictures]):
+                if source.settings.speech or not isinstance(result, Words):
+                    yield result
 
     def reply_open(self) -> bool:
         return self._dialogue.turn_open
@@ -67,7 +65,6 @@ class DuplexStage(Stage):
 
 class ChatStage(Stage):
     def __init__(self, cache: PrefixCache, layout: ChatLayout) -> None:
-        self._cache = cache
         self._layout = layout
         self._history = History(cache, layout)
 
@@ -77,8 +74,7 @@ class ChatStage(Stage):
             return
         request = sounds.source
         entries = list(self._layout.entries(request, sounds.embeddings, pictures))
-        with self._cache.cleared_on_failure():
-            yield from _in_conditions(self._history.answer(request, entries, hidden=request.settings.speech), request)
+        yield from _in_conditions(self._history.answer(request, entries, hidden=request.settings.speech), request)
 
 
 def _in_conditions(results: Iterator[object], request: Request) -> Iterator[object]:

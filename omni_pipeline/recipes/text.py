@@ -77,10 +77,8 @@ class TextModule(LanguageModule):
 
 class TextStage(Stage):
     def __init__(self, cache: PrefixCache, layout: Layout) -> None:
-        self._cache = cache
         self._history = History(cache, layout)
 
     def process(self, item: Opening | Request) -> Iterator[object]:
         if isinstance(item, Request):
-            with self._cache.cleared_on_failure():
-                yield from self._history.answer(item, text_entries(item))
+            yield from self._history.answer(item, text_entries(item))

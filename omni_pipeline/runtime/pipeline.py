@@ -69,23 +69,26 @@ class Pipeline:
             raise
         threading.Thread(target=self._watch, name="omni-watchdog", daemon=True).start()
 
+    def free_seat(self) -> int:
+        """The lowest, so that those in use are neighbours. If no conversation can start, this raises the reason."""
+        if self.closing:
+            raise OmniError("the engine is closed")
+        if stall := self.stall:
+            raise stall
+        for seat, run in enumerate(self._seats):
+            if run is None or run.over:
+                return seat
+        held = "one conversation" if len(self._seats) == 1 else f"{len(self._seats)} conversations"
+        raise BusyError(f"the engine holds {held} at a time: close one first, or raise `conversations`")
+
     def start(self, opening: object, timeline: Timeline, patience_ms: float = 0) -> Run:
         """Take a free seat, and have each module make its stage from `opening`."""
         with self._lock:
-            if self.closing:
-                raise OmniError("the engine is closed")
-            if stall := self.stall:
-                raise stall
-            free = [seat for seat, run in enumerate(self._seats) if run is None or run.over]
-            if not free:
-                held = "one conversation" if len(self._seats) == 1 else f"{len(self._seats)} conversations"
-                raise BusyError(f"the engine holds {held} at a time: close one first, or raise `conversations`")
-            run = self._seats[free[0]] = Run(self.nodes, timeline, self._event_queue, patience_ms)
+            seat = self.free_seat()
+            run = self._seats[seat] = Run(self.nodes, timeline, self._event_queue, patience_ms)
             for node in self.nodes:
                 worker = self._workers[node.name]
-                worker.resume(
-                    Task(run, node, partial(self.modules[node.name].new_stage, opening, free[0]), worker.resume)
-                )
+                worker.resume(Task(run, node, partial(self.modules[node.name].new_stage, opening, seat), worker.resume))
         return run
 
     def close(self) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import soxr
@@ -29,7 +31,8 @@ class VoiceStore:
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._bundle = bundle
         self._settings = settings
-        self._opened: dict[tuple[Path, int], GgufFile] = {}  # the last file, by its date; a seat knows it by identity
+        self._lock = threading.Lock()  # one voice is made at a time, and none is removed before it has been opened
+        self._opened = WeakValueDictionary[tuple[Path, int], GgufFile]()  # by date. A seat knows its voice by identity
         self._last: dict[str, Path] = {}  # spares the next conversation the check of the whole file
         find_models(bundle, settings.voice_models)  # a wrong folder is refused now
 
@@ -50,15 +53,13 @@ class VoiceStore:
             return opening.noting(f"the voice is not used, since that takes {' and '.join(MODELS)}: {advice}")
         if len(clip) < len(voice):
             opening = opening.noting(f"only the voice's first {LONGEST_CLIP_S} s are used")
-        return replace(opening, prompt_cache=self._open(self._cached(clip, models)))
+        with self._lock:
+            return replace(opening, prompt_cache=self._open(self._cached(clip, models)))
 
     def _open(self, path: Path) -> GgufFile:
         file = GgufFile(path)
         check_voice(self._bundle, file, self._bundle.ode_steps)
-        stamp = path, path.stat().st_mtime_ns
-        file = self._opened.get(stamp, file)
-        self._opened = {stamp: file}
-        return file
+        return self._opened.setdefault((path, path.stat().st_mtime_ns), file)
 
     def _cached(self, clip: Floats, models: Path) -> Path:
         bundle, steps = self._bundle, self._bundle.ode_steps

@@ -35,11 +35,15 @@ class Pass:
 def plan_passes(feeds: Sequence[Feed], room: Sequence[int], most_rows: int, rows_per_pass: int) -> list[Pass]:
     """`room` is each seat's free positions, which padding borrows. Reading the weights costs `rows_per_pass` rows."""
     passes: list[Pass] = []
+    fed = {feed.seat: len(feed.positions) for feed in feeds}
     for feed in sorted(feeds, key=lambda feed: (len(feed.positions), feed.seat)):
         for index, planned in enumerate(passes):
             joined = Pass((*planned.feeds, feed))
             padding = joined.rows - planned.rows - len(feed.positions)
-            fits = joined.rows <= most_rows and all(room[seat] >= joined.length for seat in joined.seats)
+            members = {each.seat for each in joined.feeds}
+            # A seat that is only padded here may have had its own feed in an earlier pass.
+            left = [room[seat] if seat in members else room[seat] - fed.get(seat, 0) for seat in joined.seats]
+            fits = joined.rows <= most_rows and joined.length <= min(left)
             if fits and padding <= rows_per_pass:
                 passes[index] = joined
                 break
