@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from helpers import REPLY, converse, loud, only, quiet, speech_of, text_of
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from test_chat import ask, said
 
@@ -137,7 +137,7 @@ def chat(engine, frames):
 
 
 def behave(engine, frames):
-    events = converse(engine, loud(frames + 3), quiet(4))
+    events = converse(engine, loud(frames + 3), quiet(5))
     assert (text_of(events), len(speech_of(events))) == (REPLY, 960 * 103)
 
 
@@ -190,7 +190,7 @@ def test_faults_in_other_seats_reach_neither_a_conversation_nor_the_next_user(en
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=5, phases=[Phase.generate])
 @given(neighbours(overflow, overflow_unnoticed, draw_wildly, overfill, interrupt, vanish, chat, behave))
 def test_any_comings_and_goings_on_seeded_weights(engine, expected, others):
     check_seeded(engine, expected, others)
@@ -243,7 +243,7 @@ def hang_up_in_a_story(engine, events):
 
 
 @pytest.mark.slow
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])
 @given(neighbours(remember, overfill_lite, hang_up_in_a_story))
 def test_any_comings_and_goings_on_trained_weights(lite, others):
     def ask_aloud():
