@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 from reports import changed, own_report, peer_report, save
@@ -40,6 +41,40 @@ def test_single_runs_claim_less(compare):
     assert rows["heard_p50_ms", None] == "needs_repeats"
     assert "stages.tts.threads  4 / 2" in text
     assert "has one run" in text
+
+
+def test_the_flush_at_the_inputs_end_is_no_frame(compare, tmp_path):
+    runs = [changed(own_report("...S..", tts=tts), {"omni_pipeline.engine": "lite"}) for tts in (200, 300)]
+    for run in runs:
+        run["spans"].append(["tts", "compute", 6, 5300, 5300, "flushed"])
+    compare(runs[:1], runs[1:])
+    rows = json.loads((tmp_path / "result.json").read_text())["rows"]
+    figures = {row["figure"]: (row["a"], row["b"]) for row in rows if row["stage"] == "tts"}
+    assert (figures["compute_ms"], figures["wait_ms"]) == ((200, 300), (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("language", "opening"),
+    [
+        ("en", ["Conclusion", "B is better: tts share of RTF -50%; tts compute", "B is worse: token2wav share"]),
+        ("zh", ["结论", "B 更好", "B 更差"]),
+    ],
+)
+def test_the_conclusion_comes_first_and_rows_show_better_and_worse(compare, tmp_path, language, opening):
+    flags = ("--lang", language, "--html", tmp_path / "page.html")
+    text = compare([own_report()] * 2, [own_report(tts=100, flow=220)] * 2, *flags)[1]
+    assert all(map(str.startswith, map(str.strip, text.splitlines()[2:]), opening))
+    page = (tmp_path / "page.html").read_text()
+    assert page.index(opening[1]) < page.index("<table>")
+    toned = re.findall(r'<tr class="(pass|fail)"><td class="words">(\w+)', page)
+    assert set(toned) == {("pass", "tts"), ("fail", "token2wav"), ("fail", "flow")}
+
+
+def test_unpaced_runs_are_not_compared_by_their_time_in_queues(compare):
+    first, second = (changed(own_report(llm=llm), {"meta.stream_interval_ms": 0}) for llm in (150, 300))
+    rows = compare([first], [second])[2]
+    assert rows["compute_ms", "llm"] == "higher"
+    assert not {"llm_p50_ms", "llm_p95_ms", "heard_p50_ms"} & {figure for figure, _ in rows}
 
 
 def test_a_large_change_in_scattered_frames_is_not_called_noise(compare):

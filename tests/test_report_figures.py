@@ -1,9 +1,14 @@
+import argparse
 import json
+import shlex
 
 import pytest
 from reports import analyze, as_lines, changed, own_report, peer_report, save
 
+from omni_pipeline import Settings
+from omni_pipeline.commands.options import add_settings, read_settings
 from omni_pipeline.perf.summary import summary_lines
+from omni_pipeline.recorder import host
 
 STATES = "...SSSS.."
 FLOW, LLM, TTS = (f"omni_pipeline.stages.{name}" for name in ("flow", "llm", "tts"))
@@ -23,9 +28,9 @@ def test_a_healthy_run_has_every_figure_and_no_warning(cli, tmp_path):
     assert result["frames"] == {"expected": 9, "done": 9, "failed": 0, "dropped": 0}
     assert result["first_audio"] == {"turns": 1, "p50_ms": 605, "p95_ms": 605}
     assert all(fact in text for fact in ("aicore_percent 87", "omni_pipeline 0.1.0", " 42\n", " cpu\n"))
-    assert [line.split(",")[0].split(". ")[0] for line in text.splitlines()[-2:]] == [
-        "  Bottleneck: tts",
-        "  Try next: stages.tts.threads=8",
+    assert text.splitlines()[-2:] == [
+        "  It keeps up. The busiest stage, tts, takes 0.20 of real time.",
+        "  For more headroom: --set stages.tts.threads=8 (tts leaves CPUs unused)",
     ]
 
 
@@ -144,22 +149,120 @@ def blocked(report):
         (blocked(own_report()), "tts", "stages.tts.threads=8"),
         (changed(own_report(flow=900), {f"{FLOW}.cpus": [0, 1]}), "flow", "stages.flow.threads=2"),
         (changed(own_report(flow=900), {f"{LLM}.device": "npu:0"}), "flow", "stages.flow.device=npu:0"),
-        (changed(own_report(flow=900), {f"{FLOW}.threads": 8}), "flow", "stages.flow.device=gpu"),
+        (changed(own_report(flow=900), {"omni_pipeline.unused_card": "npu"}), "flow", "stages.flow.device=npu"),
+        (changed(own_report(flow=900), {f"{FLOW}.threads": 8}), "flow", "omni-pipeline tune"),
+        (changed(own_report(flow=900), {"omni_pipeline.host.cpu_quota": 4}), "flow", "omni-pipeline tune"),
+        (changed(own_report(vpm=1100), {"omni_pipeline.host.cpus": 4}), "vpm", "vision=false"),
         (changed(own_report(llm=900), {f"{LLM}.device": "npu:0"}), "llm", "flash_attention=true"),
         (
             changed(own_report(llm=900), {f"{LLM}.device": "cuda:0", "omni_pipeline.settings.gpu_layers": 20}),
             "llm",
             "gpu_layers=-1",
         ),
-        (changed(own_report(llm=900), {f"{LLM}.threads": 8}), "llm", "model=MiniCPM-o-4_5-Q8_0.gguf"),
-        (as_lines(own_report(flow=900)["stage_timing"]), "token2wav", "OMNI_T2W_THREADS"),
-        (peer_report(STATES, decision_ms=500), "decision", "-ngl 99"),
+        (changed(own_report(llm=900), {f"{LLM}.threads": 8}), "llm", "llm_quant=int8"),
+        (as_lines(own_report(flow=1000)["stage_timing"]), "token2wav", "OMNI_T2W_THREADS"),
+        (timings('"llm_prefill_ms": 50', '"llm_prefill_ms": 950'), "llm", "-ngl 99"),
+        (peer_report(STATES, decision_ms=1100, speech_ms=1200), "decision", "-ngl 99"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
 def test_the_advice_follows_the_bottleneck(cli, tmp_path, report, stage, setting):
     result = analyze(cli, tmp_path, report)[2]
     assert (result["bottleneck"]["stage"], result["try_next"]["setting"]) == (stage, setting)
+    if "=" in setting:  # pasted, the flag sets just that
+        parser = argparse.ArgumentParser()
+        add_settings(parser)
+        pasted = read_settings(parser.parse_args(shlex.split(result["try_next"]["flag"])))
+        assert pasted == Settings().changed(dict([setting.split("=")]))
+
+
+@pytest.mark.parametrize("busiest", ["vpm", "llm", "flow"])
+@pytest.mark.parametrize(
+    ("language", "lines"),
+    [("en", ["Conclusion", "It keeps up", "Nothing needs changing."]), ("zh", ["结论", "跟得上实时", "无需调整。"])],
+)
+def test_a_healthy_run_on_a_host_with_no_card_needs_nothing(cli, tmp_path, busiest, language, lines):
+    report = changed(own_report(**{busiest: 300}), {"omni_pipeline.host.cpus": 4})
+    _, text, result = analyze(cli, tmp_path, report, "--lang", language)
+    assert all(map(str.startswith, map(str.strip, text.splitlines()[-3:]), lines))
+    assert result["bottleneck"] == {"stage": busiest, "load": 0.3, "pace": "keeps_up"}
+    assert result["try_next"]["flag"] == ""
+
+
+@pytest.mark.parametrize(
+    ("report", "pace"),
+    [
+        (own_report(flow=1000), "behind"),
+        (own_report(flow=600), "late"),
+        (holed(), "late"),
+        (changed(own_report(), {"omni_pipeline.pictures_dropped": 2}), "late"),
+        (changed(own_report(), {"meta.stream_interval_ms": 200}), "keeps_up"),
+        (own_report("....."), "only_listens"),
+        (peer_report(""), "unknown"),
+    ],
+)
+def test_only_a_run_that_keeps_up_is_said_to(cli, tmp_path, report, pace):
+    _, text, result = analyze(cli, tmp_path, report)
+    assert (result["bottleneck"]["pace"], "It keeps up" in text) == (pace, pace == "keeps_up")
+
+
+def test_the_advice_names_a_card_only_if_the_host_has_one(cli, tiny, question, tmp_path, monkeypatch):
+    words = ("duplex", "-m", tiny, "--input", question, "--stream-interval", 0, "--no-tts", "--device", "cpu")
+    for fitted in ("npu", None):
+        monkeypatch.setattr(host, "is_fitted", lambda kind, fitted=fitted: kind == fitted)
+        assert cli(*words, "-o", tmp_path / "run")[0] == 0
+        assert ("device=npu" in cli("analyze", tmp_path / "run")[1]) == bool(fitted)
+
+
+def test_lite_does_not_fall_behind_by_listening_for_long(cli, tmp_path):
+    report = changed(own_report("." * 99 + "S", llm=0), {"omni_pipeline.engine": "lite"})
+    result = analyze(cli, tmp_path, report)[2]
+    assert (result["stages"]["apm"]["load"], result["stage_rtf"]["apm"]) == (0.05, 5)
+
+
+def test_a_failed_check_stands_beside_its_verdict(cli, tmp_path):
+    code, text, _ = analyze(cli, tmp_path, own_report(flow=600), "--html", tmp_path / "page.html")
+    assert (code, text.splitlines()[-3].strip()) == (
+        2,
+        "llama.cpp-omni's verdict is FAIL: first audio P95 1085 ms is not under 1000 ms.",
+    )
+    assert '<b class="fail">FAIL</b>first audio<' in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(("language", "excuse"), [("en", "does not apply to unpaced"), ("zh", "不适用于未按节拍")])
+def test_an_unpaced_run_keeps_its_verdict_and_headlines_no_latency(cli, tmp_path, language, excuse):
+    report = changed(own_report(flow=600), {"meta.stream_interval_ms": 0})
+    code, text, result = analyze(cli, tmp_path, report, "--html", tmp_path / "page.html", "--lang", language)
+    page = (tmp_path / "page.html").read_text()
+    assert (code, result["verdict"], result["bottleneck"]["pace"]) == (2, "fail", "keeps_up")
+    assert excuse in text.splitlines()[-3]
+    assert 'class="fail"' not in page
+    assert "P50 ms" not in page
+    assert not any("first audio" in line for line in summary_lines(tmp_path / "report.json"))
+
+
+def test_no_latency_is_shown_as_negative(cli, tmp_path):
+    _, text, result = analyze(cli, tmp_path, peer_report(STATES, decision_ms=700, speech_ms=600))
+    assert result["decision_to_audio_p50_ms"] == -100  # upstream's figure
+    assert "-100" not in text
+    _, text, result = analyze(cli, tmp_path, changed(own_report(), {"audio_chunks.0.t_complete_ms": 2900}))
+    assert (result["first_audio"]["turns"], "-100" in text) == (0, False)
+
+
+@pytest.mark.parametrize(("language", "mark"), [("en", "cut off"), ("zh", "打断")])
+def test_a_reply_that_was_cut_off_counts_as_far_as_it_was_heard(cli, tmp_path, language, mark):
+    cut = {"interruptions": [{"t_ms": 5005, "turn": 0, "heard_s": 1.4}], "audio_chunks.3.t_complete_ms": 7900}
+    report = changed(own_report("...SSSS..SS."), cut)
+    _, text, result = analyze(cli, tmp_path, report, "--html", tmp_path / "page.html", "--lang", language)
+    assert result["speech"] == {"made_s": 6, "heard_s": 3.4, "cut_turns": 1}
+    assert (result["playback"]["gaps"], result["warnings"]) == (0, [])
+    (row,) = (line for line in text.splitlines() if "word3" in line)
+    assert (row.split()[1], mark in row) == ("1.40", True)
+    assert f"<title>{mark}</title>" in (tmp_path / "page.html").read_text()
+    assert summary_lines(tmp_path / "report.json")[-2:] == [
+        "1 reply was cut off, so 2.6 s that had been made went unheard",
+        "no playback gaps in 3.4 s of speech",
+    ]
 
 
 def test_lite_counts_first_audio_from_its_decision_and_has_no_pooled_rtf(cli, tmp_path):

@@ -34,6 +34,8 @@ def test_in_a_browser_the_page_draws_the_run_fetches_nothing_and_shows_text_as_t
         lane, last, line = (shares.locator(f".{name}").first.bounding_box() for name in ("lane", "token2wav", "limit"))
         reach = (last["x"] + last["width"] - lane["x"]) / (line["x"] + line["width"] / 2 - lane["x"])
         assert round(reach, 2) == 0.6  # the pooled RTF, as a part of the way to the real-time line
+        keys = timeline.locator("rect[width='10.0'][height='10.0']").all()
+        assert len({key.evaluate("key => getComputedStyle(key).fill") for key in keys}) == len(keys) == 7
 
 
 def test_model_text_is_no_markup_in_a_terminal_or_in_markdown(cli, tmp_path):
@@ -75,4 +77,4 @@ def test_chinese_says_all_that_english_does(cli, tmp_path):
     )
     assert english == chinese
     assert analyze(cli, tmp_path, own_report())[1].isascii()
-    assert "瓶颈" in analyze(cli, tmp_path, own_report(), "--lang", "zh")[1]
+    assert "跟得上" in analyze(cli, tmp_path, own_report(), "--lang", "zh")[1]

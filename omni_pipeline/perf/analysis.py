@@ -33,6 +33,12 @@ class FirstAudio(NamedTuple):
     p95_ms: float | None
 
 
+class SpeechTotals(NamedTuple):
+    made_s: float
+    heard_s: float  # less, where the user cut in
+    cut_turns: int
+
+
 class Analysis(NamedTuple):
     report: Report
     upstream: Upstream | None  # None for a stage_timing.jsonl
@@ -54,10 +60,20 @@ class Analysis(NamedTuple):
         return "e2e_rtf", self.upstream.e2e_rtf
 
     @property
+    def speech(self) -> SpeechTotals:
+        cut_turns = sum(turn.cut_at_s is not None for turn in self.turns)
+        return SpeechTotals(self.report.speech_s, sum(turn.heard_s for turn in self.turns), cut_turns)
+
+    @property
+    def has_first_audio(self) -> bool:
+        """Whether that figure means anything. Unpaced frames queue, though not after lite's decision."""
+        return self.first_audio.turns > 0 and (self.report.lite or not self.report.unpaced)
+
+    @property
     def stage_rtf(self) -> dict[str, float]:
         """The parts that add up to `rtf`."""
         if self.report.lite and self.compute_rtf:
-            return {name: stage.load for name, stage in self.stages.items()}
+            return {name: stage.compute_ms / 1000 / self.report.speech_s for name, stage in self.stages.items()}
         return self.pooled.stage_rtf if self.pooled else {}
 
 

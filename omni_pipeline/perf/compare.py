@@ -116,15 +116,19 @@ def _measures(run: Analysis) -> Iterator[tuple[tuple[str, str | None], Measure]]
             yield ("compute_ms", name), Measure(stage.compute_ms / count, stage.frame_ms)
             yield ("wait_ms", name), Measure((stage.wait_ms or 0) / count)
             yield ("blocked_ms", name), Measure((stage.blocked_ms or 0) / count)
-    if upstream := run.upstream:
+    upstream = run.upstream
+    if not upstream:
+        return
+    if not run.report.unpaced:  # or else it would measure the depth of the queues
         decisions = [frame.total for frame in run.report.frames if frame.total is not None]
-        waits = [turn.first_audio_ms for turn in run.turns if turn.first_audio_ms is not None]
         yield ("llm_p50_ms", None), Measure(upstream.llm_p50_ms, decisions)
         yield ("llm_p95_ms", None), Measure(upstream.llm_p95_ms)
+    if run.has_first_audio:
+        waits = [turn.first_audio_ms for turn in run.turns if turn.first_audio_ms is not None]
         yield ("heard_p50_ms", None), Measure(run.first_audio.p50_ms, waits)
-        yield ("buffer_ms", None), Measure(run.playback.buffer_ms if run.playback else None)
-        yield ("tts_rtf", None), Measure(upstream.tts_rtf)
-        yield ("e2e_rtf", None), Measure(upstream.e2e_rtf)
+    yield ("buffer_ms", None), Measure(run.playback.buffer_ms if run.playback else None)
+    yield ("tts_rtf", None), Measure(upstream.tts_rtf)
+    yield ("e2e_rtf", None), Measure(upstream.e2e_rtf)
 
 
 def _row(figure: str, stage: str | None, first: Sequence[Measure], second: Sequence[Measure]) -> Row:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.perf.report import LARGEST, Chunk, FrameRecord, Record, Report, SpanRecord
+from omni_pipeline.perf.report import LARGEST, Chunk, FrameRecord, Interruption, Record, Report, SpanRecord
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ _KINDS: dict[tuple[type, ...], str] = {
 }
 _OWN_FIELDS = {
     (int,): ("frames_expected", "frames_pushed", "frames_dropped", "pictures_dropped", "frame_samples"),
-    (str,): ("engine", "status"),
+    (str,): ("engine", "status", "unused_card"),
     (dict,): ("facts", "stages", "settings", "input", "host", "versions", "device_peaks"),
 }
 
@@ -118,7 +118,7 @@ def _report(path: Path, document: Record) -> Report:
     report.chunks = _rows(document, "audio_chunks", _chunk)
     report.timing = _rows(document, "stage_timing", lambda row, _: row)
     report.spans = _spans(_get(document, "spans", (list,)) or [])
-    report.interruptions = _rows(document, "interruptions", lambda row, _: _get(row, "t_ms", _NUMBER, required=True))
+    report.interruptions = _rows(document, "interruptions", _interruption)
     if not own and not report.timing:
         report.timing = _timing_beside(report)
     return report
@@ -133,7 +133,8 @@ def _check_own(own: Record) -> None:
         for key, kind in (("queue", int), ("threads", int), ("device", str)):
             _get(stage, key, (kind,), required=True)
         _get(stage, "cpus", (list,))
-    _get(own.get("host") or {}, "cpus", (int,))
+    for key in ("cpus", "cpu_quota"):
+        _get(own.get("host") or {}, key, (int,))
     for key in ("force_listen_count", "gpu_layers", "tts_gpu_layers", "max_slices"):
         _get(own.get("settings") or {}, key, (int,))
 
@@ -201,6 +202,11 @@ def _chunk(row: Record, _: int) -> Chunk:
         source=_get(row, "src_cnt", (int,)),
         rms=_get(row, "rms", _NUMBER),
     )
+
+
+def _interruption(row: Record, _: int) -> Interruption:
+    time = _get(row, "t_ms", _NUMBER, required=True)
+    return Interruption(time, turn=_get(row, "turn", (int,)), heard_s=_get(row, "heard_s", _NUMBER))
 
 
 def _spans(rows: list[Any]) -> list[SpanRecord]:

@@ -20,7 +20,7 @@ LIMITS = {
 }
 _FORCED_FRAMES = 3  # upstream listens to these whatever the model wants
 _FEW = 5  # frames or turns: too few to judge by
-_AUDIBLE_GAP_MS = 250  # a turn's first chunk is 160 ms short of a frame, which leaves a smaller gap on any host
+AUDIBLE_GAP_MS = 250  # a turn's first chunk is 160 ms short of a frame, which leaves a smaller gap on any host
 _REPEATS = 6  # of one frame's text, or of one chunk's level
 _LOOP = re.compile(r"(.{1,8}?)\1{15}")
 
@@ -48,7 +48,7 @@ def notes(analysis: Analysis) -> Iterator[Remark]:
         yield Remark("seeded")
     if report.lite:
         yield Remark("lite")
-    if report.meta.get("stream_interval_ms") == 0:
+    if report.unpaced:
         yield Remark("unpaced")
     if not report.speech_on:
         yield Remark("speech_off")
@@ -116,7 +116,8 @@ def _behaviour(analysis: Analysis) -> Iterator[Remark]:
 
 def _output(analysis: Analysis) -> Iterator[Remark]:
     turns = analysis.turns
-    last_cut = max(analysis.report.interruptions, default=-1)  # it may have discarded any turn before it
+    # An interruption may have discarded any turn before it.
+    last_cut = max((cut.time for cut in analysis.report.interruptions), default=-1)
     owed = [turn for turn in turns if _has_words(turn) and (turn.frames[0].push or 0) > last_cut]
     if analysis.report.speech_on and (count := sum(turn.seconds <= 0 for turn in owed)):
         yield Remark("turn_without_audio", count=count)
@@ -124,7 +125,7 @@ def _output(analysis: Analysis) -> Iterator[Remark]:
         yield Remark("silent_audio", count=count)
     if stuck := next(filter(_is_stuck, turns), None):
         yield Remark("stuck_output", text=stuck.text[-40:])
-    if analysis.playback and analysis.playback.longest_gap_ms >= _AUDIBLE_GAP_MS:
+    if analysis.playback and analysis.playback.longest_gap_ms >= AUDIBLE_GAP_MS:
         yield Remark("playback_gap", ms=analysis.playback.longest_gap_ms)
 
 

@@ -35,6 +35,12 @@ class Chunk(NamedTuple):
     rms: float | None
 
 
+class Interruption(NamedTuple):
+    time: float
+    turn: int | None
+    heard_s: float | None  # of that turn; None from an engine that keeps no track of playback
+
+
 class SpanRecord(NamedTuple):
     stage: str
     kind: str
@@ -55,7 +61,7 @@ class Report:
     timing: list[Record] = field(default_factory=list)
     unreadable_lines: int = 0  # of the stage timings
     spans: list[SpanRecord] = field(default_factory=list)
-    interruptions: list[float] = field(default_factory=list)
+    interruptions: list[Interruption] = field(default_factory=list)
 
     @property
     def engine(self) -> str | None:
@@ -71,11 +77,16 @@ class Report:
         return float(self.own.get("frame_samples") or 16_000) / 16
 
     @property
+    def unpaced(self) -> bool:
+        return self.meta.get("stream_interval_ms") == 0
+
+    @property
     def speech_on(self) -> bool:
         return bool(self.meta.get("use_tts", True))
 
     @property
     def speech_s(self) -> float:
+        """The speech that was made, whether or not it was heard."""
         return sum(chunk.seconds for chunk in self.chunks)
 
     @property

@@ -10,6 +10,7 @@ from omni_pipeline.perf.pooled import STAGES, Pooled
 from omni_pipeline.perf.report import Report
 
 _SPEECH_STAGES = ("tts", "flow", "vocoder")
+_LITE_LISTENERS = ("vad", "apm")  # their work grows with the input, however little is said in reply
 
 
 class StageTime(NamedTuple):
@@ -34,21 +35,30 @@ def stage_times(report: Report, pooled: Pooled | None) -> dict[str, StageTime]:
 def _from_spans(report: Report) -> dict[str, StageTime]:
     compute: defaultdict[str, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
     idle: defaultdict[tuple[str, str], float] = defaultdict(float)
-    for stage, kind, frame, start, end, _ in report.spans:
-        if kind == "compute":
-            compute[stage][frame] += end - start
-        else:
+    worked: defaultdict[str, set[int]] = defaultdict(set)
+    for stage, kind, frame, start, end, label in report.spans:
+        if kind != "compute":
             idle[stage, "wait" if kind == "batch" else kind] += end - start
-    talking = {frame.number for frame in report.frames if frame.talks}
-    served_ms = 1000 * report.speech_s or max(len(report.frames), 1) * report.frame_ms  # the speech, or else the input
+            continue
+        compute[stage][frame] += end - start
+        if label != "flushed":  # the input's end reaches every stage, whether or not that frame gave it work
+            worked[stage].add(frame)
     times = {}
     for stage in report.part("stages") or list(compute):
-        frames = compute[stage]
-        total = sum(frames.values())
-        if report.lite or stage in _SPEECH_STAGES:
-            load = total / served_ms
-        else:  # speaking costs the LLM more than listening does, and that is when it must keep up
-            hardest = [ms for frame, ms in frames.items() if frame in talking] or list(frames.values()) or [0]
-            load = fmean(hardest) / report.frame_ms
+        total = sum(compute[stage].values())
+        frames = {frame: ms for frame, ms in compute[stage].items() if frame in worked[stage]}
+        load = _load(report, stage, total, frames)
         times[stage] = StageTime(total, idle[stage, "wait"], idle[stage, "blocked"], load, list(frames.values()))
     return times
+
+
+def _load(report: Report, stage: str, total_ms: float, frames: dict[int, float]) -> float:
+    input_ms = max(len(report.frames), 1) * report.frame_ms
+    if report.lite and stage in _LITE_LISTENERS:
+        return total_ms / input_ms
+    if report.lite or stage in _SPEECH_STAGES:
+        return total_ms / (1000 * report.speech_s or input_ms)
+    # Speaking costs the LLM more than listening does, and that is when it must keep up.
+    talking = {frame.number for frame in report.frames if frame.talks}
+    hardest = [ms for frame, ms in frames.items() if frame in talking] or list(frames.values()) or [0]
+    return fmean(hardest) / report.frame_ms

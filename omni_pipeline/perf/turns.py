@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from omni_pipeline.perf.report import Chunk, FrameRecord, Report
 from omni_pipeline.perf.upstream import audio_turns, partners
 
 SILENCE_RMS = 1e-4  # -80 dB
-_SHORTEST_GAP_MS = 1  # less is the rounding of the report's durations
+_ROUNDING_MS = 1  # of the report's durations
 
 
 class Gap(NamedTuple):
@@ -22,6 +22,7 @@ class SpokenTurn(NamedTuple):
     chunks: list[Chunk]  # empty if it never became speech
     first_audio_ms: float | None
     gaps: list[Gap]
+    cut_at_s: float | None = None  # how much of it had been played when the user cut in
 
     @property
     def text(self) -> str:
@@ -30,6 +31,10 @@ class SpokenTurn(NamedTuple):
     @property
     def seconds(self) -> float:
         return sum(chunk.seconds for chunk in self.chunks)
+
+    @property
+    def heard_s(self) -> float:
+        return self.seconds if self.cut_at_s is None else min(self.cut_at_s, self.seconds)
 
     @property
     def buffer_ms(self) -> float:
@@ -54,18 +59,30 @@ def spoken_turns(report: Report) -> list[SpokenTurn]:
         unmatched = [frames for frames in spoken if id(frames) not in claimed]
 
     decided = {frame.number: frame.done for frame in report.frames}
-    turns = [SpokenTurn(frames, chunks=[], first_audio_ms=None, gaps=[]) for frames in unmatched]
+    cuts = {cut.turn: cut.heard_s for cut in report.interruptions}
+    turns = [SpokenTurn(frames, [], None, [], cuts.get(frames[0].turn)) for frames in unmatched]
     for frames, chunks in zip(matched, heard, strict=True):
         start = frames[0].push if frames else None
         if report.lite:  # its speech is credited to the frame at which it decided that the user had finished
             start = decided.get(chunks[0].source or 0)
-        first_audio_ms = None if start is None else chunks[0].complete - start
-        turns.append(SpokenTurn(frames, chunks, first_audio_ms, _gaps(chunks)))
+        cut_at_s = cuts.get(chunks[0].turn)
+        first_audio_ms = None
+        if start is not None and start <= chunks[0].complete and cut_at_s != 0:
+            first_audio_ms = chunks[0].complete - start
+        turns.append(SpokenTurn(frames, chunks, first_audio_ms, _gaps(_begun(chunks, cut_at_s)), cut_at_s))
     return sorted(turns, key=lambda turn: (turn.frames[0].push or 0) if turn.frames else turn.chunks[0].complete)
 
 
 def is_silent(chunk: Chunk) -> bool:
     return chunk.rms is not None and chunk.rms < SILENCE_RMS
+
+
+def _begun(chunks: list[Chunk], cut_at_s: float | None) -> list[Chunk]:
+    """The chunks that had begun to play when the turn was cut off. Nobody waited for the others."""
+    if cut_at_s is None:
+        return chunks
+    starts = accumulate((chunk.seconds for chunk in chunks), initial=0.0)
+    return [chunk for chunk, start in zip(chunks, starts, strict=False) if 1000 * (cut_at_s - start) >= _ROUNDING_MS]
 
 
 def _gaps(chunks: list[Chunk]) -> list[Gap]:
@@ -76,7 +93,7 @@ def _gaps(chunks: list[Chunk]) -> list[Gap]:
     gaps = []
     played = chunks[0].complete if chunks else 0.0
     for chunk in chunks:
-        if chunk.complete - played >= _SHORTEST_GAP_MS:
+        if chunk.complete - played >= _ROUNDING_MS:
             gaps.append(Gap(played, chunk.complete - played))
             played = chunk.complete
         played += 1000 * chunk.seconds

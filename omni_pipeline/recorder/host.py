@@ -10,7 +10,9 @@ from importlib import metadata
 from pathlib import Path
 
 from omni_pipeline import __version__
-from omni_pipeline.runtime.placement import allowed_cpus
+from omni_pipeline.devices.choice import is_fitted
+from omni_pipeline.runtime.placement import allowed_cpus, cpu_quota
+from omni_pipeline.settings import Settings
 
 _LIBRARIES = ("llama-cpp-python", "torch", "torch-npu", "onnxruntime", "numpy")
 
@@ -20,7 +22,17 @@ def describe_host() -> dict[str, object]:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return {"system": platform.system(), "processor": processor, "cpus": len(allowed_cpus())}
+    host: dict[str, object] = {"system": platform.system(), "processor": processor, "cpus": len(allowed_cpus())}
+    if quota := cpu_quota():
+        host["cpu_quota"] = quota
+    return host
+
+
+def unused_card(settings: Settings) -> str | None:
+    """The kind of card that the driver lists, if the user chose the CPU. `auto` takes any card that works."""
+    if settings.device != "cpu":
+        return None
+    return next(filter(is_fitted, ("npu", "cuda")), None)
 
 
 def versions() -> dict[str, str]:

@@ -13,7 +13,7 @@ from omni_pipeline.media.wav import WavWriter
 from omni_pipeline.perf.reading import REPORT_VERSION, TIMING_NAME
 from omni_pipeline.perf.report import Record
 from omni_pipeline.recorder.destination import REPLY_NAME, TRANSCRIPT_NAME, Destination, writing
-from omni_pipeline.recorder.host import describe_host, peak_memory_mb, versions
+from omni_pipeline.recorder.host import describe_host, peak_memory_mb, unused_card, versions
 from omni_pipeline.recorder.ledger import Ledger
 from omni_pipeline.recorder.spool import Spool, write_json
 from omni_pipeline.recorder.trace import Trace
@@ -32,6 +32,7 @@ class Recorder:
         self._interval_ms = interval_ms
         self._settings = engine.settings
         self._engine = engine.describe()
+        self._unused_card = unused_card(engine.settings)
         self._arrived = spans
         self.ledger = Ledger()
         self._turn_start = (-1, 0)  # the latest turn with speech, and its first sample in the file
@@ -157,5 +158,6 @@ class Recorder:
             "peak_memory_mb": peak_memory_mb(),
             "settings": self._settings.model_dump(mode="json"),
             "host": describe_host(),
+            "unused_card": self._unused_card,
             "versions": versions(),
         }

@@ -6,6 +6,7 @@ import html
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Table(NamedTuple):
     header: Sequence[str]  # may be empty
     rows: Sequence[Sequence[str]]
     numeric: range = range(0)  # the columns that are set flush right
+    tones: Sequence[str] = ()  # a class of page.css for each row
 
 
 class Tiles(NamedTuple):
@@ -121,9 +123,13 @@ def _element(block: PageBlock) -> str:
         )
         return f'<div class="tiles">{"".join(tiles)}</div>'
     lines = ['<div class="wide"><table>']
-    for row in filter(None, (block.header, *block.rows)):
-        tag = "th" if row is block.header else "td"
-        kinds = ("number" if column in block.numeric else "words" for column in range(len(row)))
-        cells = (f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for cell, kind in zip(row, kinds, strict=True))
-        lines.append(f"<tr>{''.join(cells)}</tr>")
+    if block.header:
+        lines.append(f"<tr>{_cells('th', block.header, block.numeric)}</tr>")
+    for row, tone in zip_longest(block.rows, block.tones, fillvalue=""):
+        lines.append(f'<tr class="{tone}">{_cells("td", row, block.numeric)}</tr>')
     return "\n".join([*lines, "</table></div>"])
+
+
+def _cells(tag: str, row: Sequence[str], numeric: range) -> str:
+    kinds = ("number" if column in numeric else "words" for column in range(len(row)))
+    return "".join(f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for cell, kind in zip(row, kinds, strict=True))

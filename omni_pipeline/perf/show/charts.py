@@ -6,8 +6,10 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from statistics import fmean
 
 from omni_pipeline.perf.analysis import Analysis
+from omni_pipeline.perf.compare import Comparison
 from omni_pipeline.perf.occupancy import depths, stays
 from omni_pipeline.perf.report import Report
 from omni_pipeline.perf.show.blocks import Chart, escape
@@ -82,10 +84,34 @@ def charts(analysis: Analysis, say: Wording) -> Iterator[Chart]:
     if analysis.stages:
         yield _shares(analysis, say)
     ends = [frame.done or 0 for frame in report.frames] + [span.end for span in report.spans[-64:]]
+    ends += [cut.time for cut in report.interruptions]
     end = max(ends + [chunk.complete + 1000 * chunk.seconds for chunk in report.chunks], default=0)
     if end >= 1:
         yield _timeline(analysis, end, say)
         yield _queues(report, end, say)
+
+
+def comparison_chart(comparison: Comparison, say: Wording) -> Chart:
+    """Each stage's mean load, A above B."""
+    sides = comparison.a, comparison.b
+    loads = {
+        stage: [fmean(run.stages[stage].load for run in side if stage in run.stages) for side in sides]
+        for stage in comparison.a[0].stages
+        if stage in comparison.b[0].stages
+    }
+    most = max(map(max, loads.values()))
+    canvas = _Canvas(0, 1.1 * max(most, 0.01))
+    for stage, (before, after) in loads.items():
+        canvas.row(stage, f"{before:.2f} \N{RIGHTWARDS ARROW} {after:.2f}")
+        canvas.bar(0, before, "before", f"A {before:.3f}", y=2, height=8)
+        canvas.bar(0, after, "after", f"B {after:.3f}", y=11, height=8)
+    keys = [("before", "A"), ("after", "B")]
+    if 1.1 * most >= 1:
+        canvas.limit(1)
+        keys.append(("gap", say("real_time")))
+    canvas.axis()
+    canvas.legend(keys)
+    return canvas.chart(say("loads"))
 
 
 def _shares(analysis: Analysis, say: Wording) -> Chart:
@@ -142,14 +168,20 @@ def _timeline(analysis: Analysis, end: float, say: Wording) -> Chart:
                     canvas.bar(span.start, span.end, style, tip, *_SPAN_PLACES[span.kind])
 
     canvas.row(say("row_playback"))
-    cuts = [*sorted(report.interruptions), math.inf]
+    cuts = sorted(cut.time for cut in report.interruptions)
     for turn in analysis.turns:
         if turn.chunks:  # from the first of them until the turn has been played, or is cut off
             start = turn.chunks[0].complete
-            cut = cuts[bisect_left(cuts, start)]
-            canvas.bar(start, min(start + 1000 * turn.seconds + turn.buffer_ms, cut), "speak")
+            next_cut = bisect_left(cuts, start)
+            played = start + 1000 * turn.heard_s + turn.buffer_ms
+            canvas.bar(start, min([played, *cuts[next_cut : next_cut + 1]]), "speak")
     for gap in (gap for turn in analysis.turns for gap in turn.gaps):
         canvas.bar(gap.start, gap.start + gap.ms, "gap", f"{say('key_gap')} {gap.ms:.0f} ms")
+    for cut in cuts:
+        if first <= cut <= end:
+            canvas.rect(canvas.x(cut) - 2, 4, "cut", say("key_cut"), y=-1, height=24)
+    if cuts:
+        keys.append("cut")
     canvas.axis(1000, " s")
     canvas.legend((key, say(f"key_{key}")) for key in [*keys, "gap"])
     return canvas.chart(title)

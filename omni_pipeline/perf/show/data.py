@@ -35,14 +35,15 @@ def run_data(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> Reco
         "stages": stages,
         "first_audio": analysis.first_audio._asdict(),
         "playback": analysis.playback._asdict() if analysis.playback else None,
+        "speech": analysis.speech._asdict() if analysis.upstream else None,
         "frames": analysis.frames._asdict(),
         "run": {"engine": report.engine, "seed": report.part("settings").get("seed")}
         | {key: report.own.get(key) for key in _COPIED},
         "warnings": _worded(warnings(analysis), say),
         "notes": _worded(notes(analysis), say),
         "broken_limits": _worded(broken, say),
-        "bottleneck": {"stage": advice.stage, "load": advice.load},
-        "try_next": {"setting": advice.setting, "reason": say.remark(advice.reason)},
+        "bottleneck": {"stage": advice.stage, "load": advice.load, "pace": advice.pace},
+        "try_next": {"setting": advice.step.setting, "flag": advice.step.flag, "reason": say.remark(advice.reason)},
     }
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from omni_pipeline.perf.advice import advise
 from omni_pipeline.perf.analysis import Analysis
 from omni_pipeline.perf.remarks import Remark, notes, warnings
 from omni_pipeline.perf.show.blocks import Heading, PageBlock, Paragraph, Table, Tiles
 from omni_pipeline.perf.show.charts import charts
+from omni_pipeline.perf.show.conclusion import conclusion, unfair_verdict
 from omni_pipeline.perf.show.wording import Wording, number
 from omni_pipeline.perf.upstream import Upstream
 
@@ -19,14 +19,17 @@ def text_blocks(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> I
     """The page for a terminal, which shows the end, so the conclusion comes last."""
     yield Heading(say("title"), level=1)
     yield from _details(analysis, say, most_turns=12, most_characters=60)
-    lines = remark_lines("note", notes(analysis), say) + _faults(analysis, broken, say)
-    yield from ending(lines, say("conclusion"), analysis, say)
+    if lines := remark_lines("note", notes(analysis), say) + _faults(analysis, broken, say):
+        yield Heading(say("findings"))
+        yield from lines
+    yield Heading(say("conclusion"))
+    yield from conclusion(analysis, say)
 
 
 def html_blocks(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> Iterator[PageBlock]:
     yield Heading(say("title"), level=1)
     yield _tiles(analysis, say)
-    yield from _conclusion(analysis, say)
+    yield from conclusion(analysis, say)
     yield from _faults(analysis, broken, say)
     yield from charts(analysis, say)
     yield Heading(say("run"))
@@ -38,47 +41,34 @@ def remark_lines(kind: str, remarks: Iterable[Remark], say: Wording, prefix: str
     return [Paragraph(say(kind, text=prefix + say.remark(remark)), _TONES[kind]) for remark in remarks]
 
 
-def ending(remarks: Sequence[Paragraph], title: str, analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
-    if remarks:
-        yield Heading(say("findings"))
-        yield from remarks
-    yield Heading(title)
-    yield from _conclusion(analysis, say)
-
-
 def _faults(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> list[Paragraph]:
     return remark_lines("warning", warnings(analysis), say) + remark_lines("limit", broken, say)
 
 
-def _conclusion(analysis: Analysis, say: Wording) -> Iterator[Paragraph]:
-    advice = advise(analysis)
-    if advice.stage is None or advice.load is None:
-        yield Paragraph(say("no_bottleneck"), "advice")
-    else:
-        stage = advice.stage if analysis.stages else say(advice.stage)
-        key = "bottleneck" if advice.load < 1 else "bottleneck_behind"
-        yield Paragraph(say(key, stage=stage, load=advice.load), "advice")
-    yield Paragraph(say("next", setting=advice.setting, reason=say.remark(advice.reason)), "advice")
-
-
 def _tiles(analysis: Analysis, say: Wording) -> Tiles:
+    """The headline figures that the run defines."""
     name, rtf = analysis.rtf
+    upstream = analysis.upstream
     seeded = say("on_seeded") if analysis.report.seeded else ""
     figures = [(say(name) + seeded, number(rtf, 2), "")]
-    if upstream := analysis.upstream:
-        figures += [
-            (say("llm_p50_ms"), number(upstream.llm_p50_ms), ""),
-            (say("heard_p50_ms"), number(analysis.first_audio.p50_ms), ""),
-            (say("longest_gap_ms"), number(analysis.playback.longest_gap_ms if analysis.playback else None), ""),
-            (say("upstream"), say(upstream.verdict), upstream.verdict),
-        ]
+    if upstream and not analysis.report.unpaced:
+        figures.append((say("llm_p50_ms"), number(upstream.llm_p50_ms), ""))
+    if analysis.has_first_audio:
+        figures.append((say("heard_p50_ms"), number(analysis.first_audio.p50_ms), ""))
+    if analysis.playback:
+        figures.append((say("longest_gap_ms"), number(analysis.playback.longest_gap_ms), ""))
+    if analysis.speech.cut_turns:
+        figures.append((say("cut_turns"), str(analysis.speech.cut_turns), ""))
+    if upstream and not unfair_verdict(analysis):
+        failed = say("separator").join(say(check) for check, passed in upstream.checks.items() if passed is False)
+        figures.append((failed or say("upstream"), say(upstream.verdict), upstream.verdict))
     return Tiles(figures)
 
 
 def _details(analysis: Analysis, say: Wording, *, most_turns: int, most_characters: int) -> Iterator[PageBlock]:
     yield Table((), list(_run(analysis, say)))
     if analysis.upstream:
-        yield from _upstream(analysis.upstream, say)
+        yield from _upstream(analysis.upstream, unfair_verdict(analysis), say)
     yield from _speed(analysis, say)
     if analysis.report.spans:
         yield from _stages(analysis, say)
@@ -114,19 +104,22 @@ def _run(analysis: Analysis, say: Wording) -> Iterator[tuple[str, str]]:
     if analysis.upstream:
         speak = sum(frame.talks for frame in report.frames)
         idle = sum(frame.idle for frame in report.frames)
+        pace = say("no_interval") if report.unpaced else say("interval", ms=analysis.upstream.interval_ms)
         listen = len(report.frames) - speak - idle
-        yield "", say("frame_states", listen=listen, speak=speak, idle=idle, interval=analysis.upstream.interval_ms)
+        yield "", say("frame_states", listen=listen, speak=speak, idle=idle, pace=pace)
 
 
-def _upstream(up: Upstream, say: Wording) -> Iterator[PageBlock]:
+def _upstream(up: Upstream, unfair: bool, say: Wording) -> Iterator[PageBlock]:
     def line(key: str, digits: int, unit: str, **values: float | None) -> str:
         return say(key, **{name: number(value, digits, unit) for name, value in values.items()})
 
     llm = line(
         "llm_line", 1, "ms", p50=up.llm_p50_ms, p95=up.llm_p95_ms, most=up.llm_max_ms, decode=up.llm_mean_decode_ms
     )
-    after = {"after50": up.decision_to_audio_p50_ms, "after95": up.decision_to_audio_p95_ms}
-    first = line("first_audio_line", 0, "ms", p50=up.first_audio_p50_ms, p95=up.first_audio_p95_ms, **after)
+    first = line("first_audio_line", 0, "ms", p50=up.first_audio_p50_ms, p95=up.first_audio_p95_ms)
+    after = up.decision_to_audio_p50_ms
+    if after is not None and after >= 0:  # it is negative where upstream pairs speech with a later decision
+        first += line("after_decision", 0, "ms", p50=after, p95=up.decision_to_audio_p95_ms)
     marks = {True: say("pass"), False: say("fail"), None: say("skip")}
     rows = [
         (say("llm"), marks[up.checks["llm"]], llm),
@@ -138,7 +131,7 @@ def _upstream(up: Upstream, say: Wording) -> Iterator[PageBlock]:
     ]
     yield Heading(say("upstream"))
     yield Table((), rows)
-    yield Paragraph(say("verdict_line", verdict=say(up.verdict), code=up.exit_code), up.verdict)
+    yield Paragraph(say("verdict_line", verdict=say(up.verdict), code=up.exit_code), "note" if unfair else up.verdict)
 
 
 def _speed(analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
@@ -168,18 +161,23 @@ def _stages(analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
 def _listener(analysis: Analysis, say: Wording, most_turns: int, most_characters: int) -> Iterator[PageBlock]:
     first = analysis.first_audio
     yield Heading(say("listener"))
-    if first.turns:
+    if analysis.has_first_audio:
         key = "heard_line_lite" if analysis.report.lite else "heard_line"
         yield Paragraph(say(key, p50=number(first.p50_ms, 0, "ms"), p95=number(first.p95_ms, 0, "ms")))
     if playback := analysis.playback:
         yield Paragraph(say("gaps" if playback.gaps else "no_gaps", **playback._asdict()))
+    if analysis.speech.cut_turns:
+        yield Paragraph(say("cut_line", **analysis.speech._asdict()))
     rows = []
     for turn in analysis.turns[:most_turns]:
         text = turn.text.strip()
         if len(text) > most_characters:
             text = f"{text[:most_characters]}..."
         frame = number(turn.frames[0].number if turn.frames else None)
-        rows.append((frame, number(turn.seconds, 2), number(turn.first_audio_ms), number(turn.buffer_ms), text))
+        if turn.cut_at_s is not None:
+            text = say("cut_text", text=text, made_s=turn.seconds).strip()
+        wait = number(turn.first_audio_ms if analysis.has_first_audio else None)
+        rows.append((frame, number(turn.heard_s, 2), wait, number(turn.buffer_ms), text))
     yield Table(say("turn_columns").split("|"), rows, range(4))
     if left_out := len(analysis.turns) - len(rows):
         yield Paragraph(say("more_turns", count=left_out), "note")
