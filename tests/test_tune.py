@@ -1,6 +1,8 @@
 import itertools
+import re
 import subprocess
 import sys
+import threading
 import tomllib
 
 import pytest
@@ -9,6 +11,7 @@ from reports import changed, own_report, save
 
 from omni_pipeline import OmniError, Settings, load_settings
 from omni_pipeline.commands import tune
+from omni_pipeline.commands.tune import budget
 from omni_pipeline.commands.tune.candidates import candidates
 from omni_pipeline.commands.tune.search import Search
 from omni_pipeline.commands.tune.trial import Trial, as_toml, run_trial
@@ -124,6 +127,48 @@ def test_the_command_keeps_what_it_found_when_the_budget_ends(cli, trial, tmp_pa
     assert "untried" in text
     assert "OMNI_TTS_QUEUE" in warning
     assert sorted([50, *timeouts], reverse=True) == [50, *timeouts]
+
+
+@pytest.fixture
+def slow_runs(trial, monkeypatch):
+    """Each run takes 20 s of a clock that the test owns. The list holds the runs' settings."""
+    runs = []
+
+    def run(settings, flags, timeout_s):
+        assert timeout_s >= 20, "a run was begun that could not finish"
+        runs.append(settings)
+        return trial()
+
+    monkeypatch.setattr(tune, "run_trial", run)
+    monkeypatch.setattr(budget, "monotonic", lambda: 20 * len(runs))
+    return runs
+
+
+def test_a_budget_that_is_too_small_is_refused_after_one_run_with_one_that_works(cli, refused, slow_runs, tmp_path):
+    words = ("tune", "-o", tmp_path / "a.toml", "--budget")
+    least, whole = re.findall(r"(?:--budget|about) (\d+)", refused(*words, 60))
+    assert (least, len(slow_runs), (tmp_path / "a.toml").exists()) == ("225", 1, False)
+    code, text, _ = cli(*words, least)
+    assert (code, "tried 3 changes" in text, f"--budget {whole} tries all" in text) == (0, True, True)
+    assert "untried" not in cli(*words, whole)[1]
+
+
+def test_a_first_run_that_outlasts_its_share_is_told_of_before_it_ends(cli, trial, tmp_path, monkeypatch):
+    told = threading.Event()
+    monkeypatch.setattr(budget, "print", lambda text, flush: "too small" in text and told.set(), raising=False)
+    monkeypatch.setattr(tune, "run_trial", lambda *_: told.wait(60) and trial())
+    assert cli("tune", "-o", tmp_path / "a.toml", "--budget", 1)[0] == 1
+    assert told.is_set()
+
+
+def test_an_earlier_config_is_kept_with_its_edits(cli, slow_runs, tmp_path):
+    config = tmp_path / "a.toml"
+    assert cli("tune", "-o", config)[0] == 0
+    edited = config.read_text() + "seed = 9\n"
+    config.write_text(edited)
+    assert f"moved to {tmp_path / 'a.1.toml'}" in cli("tune", "-o", config)[1]
+    assert ((tmp_path / "a.1.toml").read_text(), "seed" in config.read_text()) == (edited, False)
+    assert not (tmp_path / "a.2.toml").exists()
 
 
 def test_what_cannot_be_tuned_is_refused(refused, trial, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ class Trial(NamedTuple):
         The pooled RTF would not do, since it cannot see queues. Unpaced frames are all due at the start.
         """
         report = self.analysis.report
-        due = {frame.number: frame.push or 0 for frame in report.frames} if report.meta["stream_interval_ms"] else {}
+        due = {} if report.unpaced else {frame.number: frame.push or 0 for frame in report.frames}
         decisions = [(frame.done or 0) - due.get(frame.number, 0) for frame in report.frames]
         speech = [chunk.complete - due.get(chunk.source or 0, 0) for chunk in report.chunks]
         return sum(fmean(times) for times in (decisions, speech) if times)
