@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from omni_pipeline.backends.builtin import BuiltinBackend
+from omni_pipeline.backends.torch import TorchBackend, check_torch_llm
+from omni_pipeline.devices.ggml import check_loadable
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.interfaces import Backend
 from omni_pipeline.settings import BackendName, Settings
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _ON_GGML = ("llm", "tts")  # in the builtin backend
 
@@ -28,15 +32,29 @@ def backend_of(settings: Settings, stage: str) -> BackendName:
     return settings.stage(stage).backend or settings.backend
 
 
+def own_backend(settings: Settings, stage: str) -> BuiltinBackend:
+    """The backend of a stage that is not on omni."""
+    return TorchBackend(settings) if backend_of(settings, stage) == "torch" else BuiltinBackend(settings)
+
+
+def check_llm(file: GgufFile, settings: Settings, device: str) -> None:
+    """Refuse, from the header alone, an LLM that its backend cannot run on `device` with these settings."""
+    if backend_of(settings, "llm") == "torch":
+        check_torch_llm(file, settings, device)
+    else:
+        # The copy that `llm_quant` makes suits every device, so none of this file's layers needs to.
+        layers = 0 if settings.llm_quant else settings.gpu_layers
+        check_loadable(file, device, layers, settings.flash_attention, settings.kv_cache)
+
+
 def open_backend(settings: Settings, stages: Collection[str]) -> Backend:
-    """The backend, or the mixture of two, that the settings name for the stages that are to run."""
-    builtin = BuiltinBackend(settings)
+    """The backend, or the mixture, that the settings name for the stages that are to run."""
     on_omni = [stage for stage in stages if backend_of(settings, stage) == "omni"]
     if not on_omni:
-        return builtin
+        return _Mixed(partial(own_backend, settings))
     if settings.conversations > 1:
         raise OmniError(f"conversations is {settings.conversations}, but the omni backend has one seat: use builtin")
-    if clashes := [stage for stage in _ON_GGML if stage in stages and stage not in on_omni]:
+    if clashes := [stage for stage in _ON_GGML if stage in stages and backend_of(settings, stage) == "builtin"]:
         raise OmniError(
             f"the {on_omni[0]} stage is on omni and the {clashes[0]} stage on builtin, but their two copies of ggml "
             f"cannot share a process: set stages.{clashes[0]}.backend to omni"
@@ -44,4 +62,4 @@ def open_backend(settings: Settings, stages: Collection[str]) -> Backend:
     from omni_pipeline.backends.omni import OmniBackend
 
     omni = OmniBackend(settings)
-    return _Mixed(lambda stage: omni if stage in on_omni else builtin)
+    return _Mixed(lambda stage: omni if stage in on_omni else own_backend(settings, stage))

@@ -21,7 +21,7 @@ def place(settings: Settings, stages: Iterable[str], sysfs: Path = SYSFS) -> dic
 
 
 def built_for(settings: Settings, stage: str) -> str | None:
-    """The kind of device that the stage's llama.cpp-omni build has. None for a stage on the builtin backend."""
+    """The kind of device that the stage's llama.cpp-omni build has. None for a stage on another backend."""
     if backend_of(settings, stage) != "omni":
         return None
     from omni_pipeline.backends.omni.build import find_build

@@ -35,7 +35,7 @@ def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True, 
 
     group.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
     flag("-m --model", "model", "LLM.gguf", "MiniCPM-o's LLM file or its folder; the other files are found beside it")
-    flag("--backend", "backend", "NAME", "builtin (default), or omni for your own llama.cpp-omni build")
+    flag("--backend", "backend", "NAME", "builtin (default); torch, with no llama.cpp; or omni, your llama.cpp-omni")
     flag("--omni-root", "omni_root", "DIR", "the llama.cpp-omni tree (default: third_party/llama.cpp-omni)")
     flag("--omni-build", "omni_build", "DIR", "its build folder (default: build, in that tree)")
     flag("--device", "device", "DEVICE", "auto (default), cpu, cuda[:N], npu[:N] or gpu[:N]")

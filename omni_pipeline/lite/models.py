@@ -31,6 +31,7 @@ FILES = {
 DESCRIPTION = "whisper-base + SmolLM2-360M-Instruct (Q8_0) + Piper en_US-ljspeech-medium"
 
 WEIGHT_BYTES = 900_000_000  # of all four, once loaded
+LLM_VALUES = 362_000_000
 CACHE_BYTES_PER_POSITION = 32 * 2 * 320 * 2  # the LLM's layers, keys and values, their width, and F16
 LONGEST_CONTEXT = 8192
 

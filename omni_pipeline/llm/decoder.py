@@ -78,7 +78,7 @@ def generate_on_host(decoder: Decoder, generations: Sequence[Generation]) -> lis
     ]
 
 
-def input_rows(file: GgufFile, positions: Sequence[Position]) -> Floats:
+def input_rows(file: GgufFile, positions: Sequence[Position], table: str = "token_embd.weight") -> Floats:
     """[n, width], with each token looked up in the file."""
-    looked_up = iter(file.rows("token_embd.weight", [each for each in positions if isinstance(each, int)]))
+    looked_up = iter(file.rows(table, [each for each in positions if isinstance(each, int)]))
     return np.stack([next(looked_up) if isinstance(each, int) else each for each in positions])

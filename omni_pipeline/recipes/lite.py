@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import ClassVar
 
-from omni_pipeline.backends.builtin import BuiltinBackend
+from omni_pipeline.backends import backend_of, own_backend
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening
@@ -64,7 +64,7 @@ class Lite(Model):
         for name, value in chosen.items():
             if name in _ON_CPU and value not in ("cpu", "auto"):
                 raise OmniError(f"{name} is {value}, but lite runs that stage on the CPU only")
-            if name.endswith("backend") and value != "builtin":
+            if name.endswith("backend") and value == "omni":
                 raise OmniError(f"{name} is {value}, which runs MiniCPM-o only: pass -m")
         defaults = {name: value for name, value in _DEFAULTS.items() if name not in chosen}
         super().__init__(settings.changed(defaults | _FIXED))
@@ -77,7 +77,7 @@ class Lite(Model):
         modules: dict[str, Callable[[Placement], Module]] = {
             "vad": VadModule,
             "apm": partial(WhisperModule, models),
-            "llm": partial(SmolLmModule, BuiltinBackend(self.settings), models),
+            "llm": partial(SmolLmModule, own_backend(self.settings, "llm"), models),
             "tts": partial(PhonemeModule, models),
             "flow": partial(LatentModule, models, self.settings.seed),
             "vocoder": partial(WaveModule, models),
@@ -94,7 +94,7 @@ class Lite(Model):
             prepare=self._prepare,
             decider="vad",
             input_is_clock=True,
-            facts={"model": DESCRIPTION, "limits": "blind, English only"},
+            facts={"backend": backend_of(self.settings, "llm"), "model": DESCRIPTION, "limits": "blind, English only"},
         )
 
     def _prepare(self, opening: Opening) -> Opening:

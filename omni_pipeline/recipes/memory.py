@@ -10,9 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from omni_pipeline.backends import backend_of
 from omni_pipeline.devices.cards import find_card
 from omni_pipeline.devices.ggml import offloaded
-from omni_pipeline.lite.models import CACHE_BYTES_PER_POSITION, LONGEST_CONTEXT, WEIGHT_BYTES
+from omni_pipeline.lite.models import CACHE_BYTES_PER_POSITION, LLM_VALUES, LONGEST_CONTEXT, WEIGHT_BYTES
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import WINDOW_CODES
 from omni_pipeline.recipes.minicpm import Minicpm
@@ -31,7 +32,7 @@ _FILES = {
     "flow": ("encoder", "flow_matching", "flow_extra", "prompt_cache"),
     "vocoder": ("hifigan2",),
 }
-_BYTES_PER_VALUE = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _QUANT_TYPES = {"int8": "q8_0", "int4": "q4_0"}
 _FLOW_FRAMES = 100 + 2 * WINDOW_CODES  # what the flow's caches hold beside the voice: recent frames, and one window
 
@@ -40,10 +41,17 @@ def weight_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
     settings = model.settings
     devices = devices or _devices(model)
     if not isinstance(model, Minicpm | TextModel):
-        return Counter({devices["llm"]: WEIGHT_BYTES})
+        size = WEIGHT_BYTES
+        if backend_of(settings, "llm") == "torch":
+            size += round(LLM_VALUES * (_value_bytes(settings, devices["llm"]) - _BYTES_PER_VALUE["q8_0"]))
+        return Counter({devices["llm"]: size})
     sizes: Counter[str] = Counter()
     for stage, device in devices.items():
-        if stage == "llm":
+        if stage in ("llm", "tts") and backend_of(settings, stage) == "torch":
+            file = model.bundle.llm if stage == "llm" else model.bundle["tts"]
+            values = sum(math.prod(file.shape(name)) for name in offloaded(file, -1))
+            sizes[device] += _value_bytes(settings, device) * values
+        elif stage == "llm":
             sizes += _decoder_bytes(model.bundle.llm, device, settings.gpu_layers, settings.llm_quant)
         elif stage == "tts":
             sizes += _decoder_bytes(model.bundle["tts"], device, settings.tts_gpu_layers, None)
@@ -58,13 +66,14 @@ def seat_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
     settings = model.settings
     devices = devices or _devices(model)
     if not isinstance(model, Minicpm | TextModel):
-        return Counter({devices["llm"]: CACHE_BYTES_PER_POSITION * (settings.context or LONGEST_CONTEXT)})
+        values = CACHE_BYTES_PER_POSITION // _BYTES_PER_VALUE["f16"] * (settings.context or LONGEST_CONTEXT)
+        return Counter({devices["llm"]: round(values * _BYTES_PER_VALUE[_cache_kind(settings, "llm", devices)])})
     sizes: Counter[str] = Counter()
     for stage, device in devices.items():
         if stage == "llm":
-            sizes[device] += _cache_bytes(model.bundle.llm, settings.context, settings.kv_cache)
+            sizes[device] += _cache_bytes(model.bundle.llm, settings.context, _cache_kind(settings, stage, devices))
         elif stage == "tts":
-            sizes[device] += _cache_bytes(model.bundle["tts"], 0, "f16")
+            sizes[device] += _cache_bytes(model.bundle["tts"], 0, _cache_kind(settings, stage, devices))
         elif stage == "apm":
             sizes[device] += _value_bytes(settings, device) * _audio_cache_values(model.bundle)
         elif stage == "flow":
@@ -106,6 +115,12 @@ def _devices(model: Model) -> Devices:
 def _value_bytes(settings: Settings, device: str) -> int:
     """In the modules that run on torch."""
     return 4 if settings.precision == "float32" or (settings.precision is None and device == "cpu") else 2
+
+
+def _cache_kind(settings: Settings, stage: str, devices: Devices) -> str:
+    if backend_of(settings, stage) == "torch":
+        return "f32" if _value_bytes(settings, devices[stage]) == 4 else "f16"
+    return settings.kv_cache if stage == "llm" else "f16"
 
 
 def _decoder_bytes(file: GgufFile, device: str, layers: int, quant: str | None) -> Counter[str]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import ClassVar
 
-from omni_pipeline.backends import open_backend
+from omni_pipeline.backends import backend_of, open_backend
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening
 from omni_pipeline.media.recording import read_voice
@@ -93,7 +94,9 @@ class Minicpm(Model):
         settings, bundle = self.settings, self.bundle
         backend: str = settings.backend
         if others := [name for name in self.stages if settings.stage(name).backend not in (None, backend)]:
-            backend += f" ({', '.join(others)}: {settings.stage(others[0]).backend})"
+            groups = itertools.groupby(others, partial(backend_of, settings))
+            listing = "; ".join(f"{', '.join(names)}: {other}" for other, names in groups)
+            backend += f" ({listing})"
         facts = {
             "backend": backend,
             "model": str(bundle.llm_path),

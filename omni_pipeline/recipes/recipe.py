@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from omni_pipeline.backends import check_llm
 from omni_pipeline.backends.builtin.quantise import quantised
-from omni_pipeline.devices.ggml import check_loadable
 from omni_pipeline.inputs import Opening
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Node
@@ -29,9 +29,8 @@ class Recipe:
 
 def llm_to_load(file: GgufFile, settings: Settings, placement: Placement) -> GgufFile:
     """The file itself or its `llm_quant` copy. One that does not suit the device is refused before anything loads."""
-    file = quantised(file, settings.llm_quant, placement)
-    check_loadable(file, placement.device, settings.gpu_layers, settings.flash_attention, settings.kv_cache)
-    return file
+    check_llm(file, settings, placement.device)
+    return quantised(file, settings.llm_quant, placement)
 
 
 def describe_size(llm: GgufFile, settings: Settings) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import ClassVar
 
-from omni_pipeline.backends import backend_of
+from omni_pipeline.backends import backend_of, own_backend
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
@@ -39,8 +39,8 @@ class TextModel(Model):
         return self.file.error("a text-only model, not MiniCPM-o 4.5's LLM; `omni-pipeline serve` chats with it")
 
     def check(self) -> None:
-        if backend_of(self.settings, "llm") != "builtin":
-            raise self.file.error("a text-only model, which runs on the builtin backend only")
+        if backend_of(self.settings, "llm") == "omni":
+            raise self.file.error("a text-only model, which runs on the builtin and torch backends only")
         if given := [name for name in ("ref_audio", "voice") if getattr(self.settings, name)]:
             raise self.file.error(f"a text-only model, which has no use for {' and '.join(given)}")
 
@@ -50,13 +50,14 @@ class TextModel(Model):
         loaded = llm_to_load(self.file, self.settings, self.placements["llm"])
         return Recipe(
             name=self.name,
-            nodes=self._wire({"llm": partial(TextModule, BuiltinBackend(self.settings), loaded, template)}),
+            nodes=self._wire({"llm": partial(TextModule, own_backend(self.settings, "llm"), loaded, template)}),
             frame_samples=INPUT_RATE,
             output_rate=OUTPUT_RATE,
             abilities=frozenset({"thinking"} if template.thinks else ()),
             prepare=lambda opening: opening.noting_unused("a text-only model"),
             decider="llm",
             facts={
+                "backend": backend_of(self.settings, "llm"),
                 "model": str(self.file.path),
                 "architecture": str(self.file.meta.get("general.architecture")),
                 "llm size": describe_size(loaded, self.settings),

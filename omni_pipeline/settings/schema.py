@@ -41,7 +41,7 @@ def _not_a_truth_value(value: object) -> object:
 Int = Annotated[int, BeforeValidator(_not_a_truth_value)]
 Float = Annotated[float, BeforeValidator(_not_a_truth_value)]
 Device = Annotated[str, AfterValidator(_device)]
-BackendName = Literal["builtin", "omni"]
+BackendName = Literal["builtin", "torch", "omni"]
 File = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -119,7 +119,7 @@ class Settings(_Group):
     llm_quant: Literal["int8", "int4"] | None = None
     precision: Literal["float32", "float16", "bfloat16"] | None = None  # None: float16 on a device
     fixed_shapes: bool | None = None  # None: on a device
-    graph_capture: bool = False
+    graph_capture: bool | None = None  # None: for the stages of the torch backend
     stages: Stages = Stages()
     event_queue: Int = Field(default=256, ge=1, le=65536)
     max_lag: Float = Field(default=5, ge=0, le=60)  # seconds of live input in the engine; 0: never drop any

@@ -74,4 +74,4 @@ class BuiltinBackend:
         settings, on_device = self._settings, placement.device != "cpu"
         precision = settings.precision or ("float16" if on_device else "float32")
         fixed = on_device if settings.fixed_shapes is None else settings.fixed_shapes
-        return Target(bind(placement), getattr(torch, precision), fixed, settings.graph_capture and on_device)
+        return Target(bind(placement), getattr(torch, precision), fixed, bool(settings.graph_capture) and on_device)

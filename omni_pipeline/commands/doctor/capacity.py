@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from omni_pipeline.backends import backend_of
+from omni_pipeline.backends import backend_of, check_llm
 from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
-from omni_pipeline.devices.ggml import check_loadable, offloaded
+from omni_pipeline.devices.ggml import offloaded
 from omni_pipeline.errors import OmniError
 from omni_pipeline.recipes.memory import WORKING_BYTES, free_bytes, seat_bytes, seats_that_fit, weight_bytes
 from omni_pipeline.recipes.minicpm import Minicpm
@@ -25,8 +25,7 @@ def check_model(model: Model, devices: Mapping[str, str]) -> Finding:
     settings, bundle = model.settings, model.bundle
     try:
         model.check()
-        if not settings.llm_quant:  # its copy suits every device
-            check_loadable(bundle.llm, devices["llm"], settings.gpu_layers, settings.flash_attention, settings.kv_cache)
+        check_llm(bundle.llm, settings, devices["llm"])
     except OmniError as fault:
         return model_fault(fault)
     kinds = ", ".join(sorted({bundle.llm.tensors[name].kind.name for name in offloaded(bundle.llm, -1)}))

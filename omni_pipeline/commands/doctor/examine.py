@@ -27,7 +27,8 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
         fault = unusable
     settings = model.settings
     devices = _meant_devices(model, hardware)
-    builtin = {stage: device for stage, device in devices.items() if backend_of(settings, stage) == "builtin"}
+    with_torch = {stage: device for stage, device in devices.items() if backend_of(settings, stage) != "omni"}
+    with_llama = [stage for stage in ("llm", "tts") if stage in devices and backend_of(settings, stage) == "builtin"]
     cards = sorted(set(devices.values()) - {"cpu"})
     npus = [card for card in cards if card.startswith("npu")]
 
@@ -39,13 +40,13 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
     if npus:
         yield from hardware.check_npu(int(npus[0].partition(":")[2]))
         yield from software.check_variables()
-        yield from software.check_cann(with_torch=npus[0] in builtin.values())
-    if builtin:
-        for device in sorted(set(builtin.values()) - {"cpu"}) or ["cpu"]:
+        yield from software.check_cann(with_torch=npus[0] in with_torch.values())
+    if with_torch:
+        for device in sorted(set(with_torch.values()) - {"cpu"}) or ["cpu"]:
             yield from software.check_torch(device)
-    if decoders := [builtin[stage].partition(":")[0] for stage in ("llm", "tts") if stage in builtin]:
+    if decoders := [devices[stage].partition(":")[0] for stage in with_llama]:
         yield from software.check_llama(max(decoders))  # "cpu" sorts first
-    yield from software.check_omni(settings, needed=len(builtin) < len(devices))
+    yield from software.check_omni(settings, needed=len(with_torch) < len(devices))
 
     about_model = capacity.model_fault(fault) if fault else capacity.check_model(model, devices)
     yield about_model

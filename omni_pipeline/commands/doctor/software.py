@@ -91,6 +91,9 @@ def check_torch(device: str) -> Iterator[Finding]:
 
 def check_llama(kind: str) -> Iterator[Finding]:
     mend = REINSTALL if kind == "npu" else _SETUP.format(kind)
+    if "llama-cpp-python" not in versions():
+        yield error("llama.cpp", "it is not installed", f"pass --backend torch, which needs none, or {mend}")
+        return
     try:
         build = json.loads(_python("-m", "omni_pipeline.backends.builtin.llama_device").splitlines()[-1])
     except ToolError as fault:

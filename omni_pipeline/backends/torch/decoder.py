@@ -1,0 +1,155 @@
+"""A decoder on torch. The host pads each pass to a shape, and the device computes it as one function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omni_pipeline.backends.builtin.device_function import DeviceFunction
+from omni_pipeline.backends.builtin.layers import Linear, Target
+from omni_pipeline.backends.torch.cache import Cache, Rows
+from omni_pipeline.backends.torch.dimensions import read_dimensions
+from omni_pipeline.backends.torch.rope import Rope
+from omni_pipeline.backends.torch.shapes import MOST_POSITIONS, Shape, Shapes
+from omni_pipeline.backends.torch.transformer import Transformer
+from omni_pipeline.backends.torch.weights import matrix
+from omni_pipeline.errors import ContextError
+from omni_pipeline.events import Floats
+from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, generate_on_host, input_rows
+from omni_pipeline.weights.gguf_file import GgufFile
+
+
+class TorchDecoder:
+    """A language model. Its tokens are looked up in the file, which keeps the largest table off the device."""
+
+    _NAME = "the LLM"
+    _TABLE = "token_embd.weight"
+
+    def __init__(self, file: GgufFile, target: Target, seats: int, context: int, longest: int) -> None:
+        """A `context` of 0 is the model's own. A feed is computed in parts of at most `longest` positions."""
+        dimensions = read_dimensions(file)
+        self.seats = seats
+        self.capacity = context or dimensions.context
+        self.nan_cause = ""
+        if target.dtype == torch.float16:
+            self.nan_cause = "float16 may have overflowed: try precision=bfloat16, and `omni-pipeline verify`"
+        self._file = file
+        self._target = target
+        self._width = dimensions.width
+        self._shapes = Shapes(seats, min(longest, self.capacity), self.capacity, target.fixed)
+        self._lengths = [0] * seats
+        self._written = [0] * seats  # the greatest length since the seat was last cleared
+
+        self._cache = Cache(dimensions, target, seats, self.capacity, spare=MOST_POSITIONS)
+        self._rope = Rope(file, dimensions, self.capacity, target.device)
+        self._transformer = Transformer(file, dimensions, target, self._cache, self._rope)
+        self._head = Linear(target, self._head_weight())
+        self._step = DeviceFunction(self._step_on_device, target, self._NAME)
+        self._capture(self._step, ((*self._example(shape), True) for shape in self._shapes))
+
+    def step(self, feeds: Sequence[Feed]) -> list[Output]:
+        last_parts = self._feed_all_but_last_parts(feeds)
+        outputs: dict[int, Output] = {}
+        for group in self._groups(last_parts):
+            outputs |= self._compute(group)
+        return [outputs.get(feed.seat, Output()) for feed in feeds]
+
+    def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
+        return generate_on_host(self, generations)
+
+    def length(self, seat: int) -> int:
+        return self._lengths[seat]
+
+    def forget(self, seat: int, first: int, count: int) -> None:
+        if first + count < self._lengths[seat]:
+            self._cache.move_back(seat, first + count, self._lengths[seat], count, self._rope.back(count))
+        self._lengths[seat] -= count
+
+    def clear(self, seat: int) -> None:
+        if self._written[seat]:
+            self._cache.zero(seat, self._written[seat])
+        self._lengths[seat] = self._written[seat] = 0
+
+    def close(self) -> None:
+        """A device function refers back to this object, so the weights would otherwise wait for the collector."""
+        del self._step, self._transformer, self._head, self._cache
+
+    def _head_weight(self) -> Tensor:
+        name = "output.weight" if "output.weight" in self._file.tensors else self._TABLE
+        return matrix(self._file, self._target, name, self._file.shape(self._TABLE)[0], self._width)
+
+    def _step_on_device(self, x: Tensor, rows: Rows, with_logits: bool) -> tuple[Tensor, Tensor | None]:
+        hidden = self._transformer(x, rows)
+        return hidden, self._head(hidden) if with_logits else None
+
+    def _feed_all_but_last_parts(self, feeds: Sequence[Feed]) -> list[Feed]:
+        """Return what is left of each feed for one pass."""
+        longest = self._shapes.longest
+        last_parts = []
+        for feed in feeds:
+            positions = feed.positions
+            while len(positions) > longest:
+                self._compute([Feed(feed.seat, positions[:longest], logits=False)])
+                positions = positions[longest:]
+            last_parts.append(feed._replace(positions=positions))
+        return last_parts
+
+    def _groups(self, feeds: Sequence[Feed]) -> Iterator[list[Feed]]:
+        feeds = [feed for feed in feeds if len(feed.positions)]
+        for indexes in self._shapes.groups([len(feed.positions) for feed in feeds]):
+            yield [feeds[index] for index in indexes]
+
+    def _compute(self, feeds: Sequence[Feed]) -> dict[int, Output]:
+        """One pass, and its outputs by seat."""
+        with_logits = self._target.fixed or any(feed.logits for feed in feeds)  # one graph serves both kinds
+        hidden, logits = self._step(*self._inputs(feeds), with_logits)
+        outputs = {}
+        for row, feed in enumerate(feeds):
+            self._advance(feed.seat, len(feed.positions))
+            outputs[feed.seat] = Output(
+                logits[row] if feed.logits else NOT_ASKED, hidden[row] if feed.hidden else NOT_ASKED
+            )
+        return outputs
+
+    def _inputs(self, feeds: Sequence[Feed], ahead: int = 0) -> tuple[Floats, Rows]:
+        """A pass's embeddings and rows, padded. Its span has room for `ahead` more positions, if the seats do."""
+        end = max(self._lengths[feed.seat] + len(feed.positions) for feed in feeds)
+        if end > self.capacity:
+            raise ContextError(f"a context of {self.capacity} positions is too small: this needs {end}; raise -c")
+        longest = max(len(feed.positions) for feed in feeds)
+        shape = self._shapes.fit(len(feeds), longest, min(end + ahead, self.capacity))
+        x = np.zeros((shape.rows, shape.length, self._width), np.float32)
+        seats, starts, counts = np.zeros((3, shape.rows), np.int64)
+        for row, feed in enumerate(feeds):
+            seats[row] = feed.seat
+            starts[row] = self._lengths[feed.seat]
+            counts[row] = len(feed.positions)
+            x[row, : counts[row]] = input_rows(self._file, feed.positions, self._TABLE)
+        return x, self._rows(seats, starts, counts, shape.span)
+
+    def _rows(self, seats: Any, starts: Any, counts: Any, span: int) -> Rows:
+        """These arrays reach the device as tensors. A graph can name its seat only if there is no other."""
+        named = self.seats == 1 or (len(seats) == 1 and not self._target.fixed)
+        return Rows(seats, starts, counts, span, only_seat=int(seats[0]) if named else None)
+
+    def _advance(self, seat: int, count: int) -> None:
+        self._lengths[seat] += count
+        self._written[seat] = max(self._written[seat], self._lengths[seat])
+
+    def _example(self, shape: Shape) -> tuple[Floats, Rows]:
+        """Inputs to capture a shape with, and to check its graph on: real tokens, in rows of unlike lengths."""
+        seats = np.arange(shape.rows)
+        tokens = np.arange(shape.rows * shape.length) % self._file.shape(self._TABLE)[0]
+        x = self._file.rows(self._TABLE, tokens.tolist()).reshape(shape.rows, shape.length, -1)
+        counts = np.maximum(shape.length - seats, 1)
+        return x, self._rows(seats, np.minimum(seats + 1, shape.span - counts), counts, shape.span)
+
+    def _capture(self, function: DeviceFunction, examples: Iterable[Sequence[Any]]) -> None:
+        """Of the cache, the check copies and compares only the last layer, which depends on all the others."""
+        if self._target.capture:
+            function.capture(examples, state=[self._cache.layers[-1, : self.seats * self.capacity]])
+            self._cache.layers.zero_()
