@@ -14,6 +14,7 @@ from omni_pipeline.backends.builtin import BuiltinBackend, dit_torch
 from omni_pipeline.backends.builtin.device_function import DeviceFunction
 from omni_pipeline.backends.builtin.flow import TorchFlow, prompt_state
 from omni_pipeline.backends.builtin.layers import Target
+from omni_pipeline.backends.builtin.seat_caches import batch_sizes
 from omni_pipeline.backends.builtin.whisper import Apm
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.interfaces import AudioChunk, CodeWindow
@@ -110,7 +111,7 @@ def test_fixed_shapes_give_the_cpus_results(tiny, drive, precision, limit):
     assert error(outputs(drive, tiny, fixed_shapes=True, precision=precision), outputs(drive, tiny)) < limit
 
 
-@pytest.mark.parametrize(("drive", "replays"), [(vision, [2]), (audio, [1, 3]), (flow, [8]), (vocoder, [1, 2])])
+@pytest.mark.parametrize(("drive", "replays"), [(vision, [2]), (audio, [4]), (flow, [8]), (vocoder, [1, 2])])
 def test_a_replayed_graph_gives_the_eager_result(tiny, graphs, drive, replays):
     assert error(outputs(drive, tiny, fixed_shapes=True), outputs(drive, tiny)) < 1e-4
     assert [graph.replays - 1 for graph in graphs] == replays  # the first is its check
@@ -133,6 +134,7 @@ def test_nan_in_one_turn_does_not_reach_the_next(tiny, fixed):
     assert error(flow(module), outputs(flow, tiny)) < 1e-4
 
 
+SLOW = pytest.mark.slow
 CPU = Target(torch.device("cpu"))
 TARGETS = {"tuned": CPU, "fixed": replace(CPU, fixed=True), "captured": replace(CPU, fixed=True, capture=True)}
 
@@ -192,24 +194,104 @@ def voices(tiny, tmp_path_factory):
     return files
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-def test_two_audio_seats_each_give_what_they_give_alone(tiny, graphs, target):
-    file = Bundle(tiny)["audio"]
-    mels = noise(2, 3, 80, 104)
-    alone = []
-    for stream in mels:
-        encoder = Apm(file, target)
-        alone.append([encoder.stream([AudioChunk(0, mel, 1)])[0] for mel in stream])
+def test_a_few_batch_sizes_are_captured():
+    assert [batch_sizes(seats) for seats in (1, 2, 3, 8, 12)] == [
+        [1],
+        [1, 2],
+        [1, 2, 3],
+        [1, 2, 4, 8],
+        [1, 2, 4, 8, 12],
+    ]
 
-    encoder = Apm(file, target, seats=2)
-    first = encoder.stream([AudioChunk(1, mels[0, 0] * np.nan, 1), AudioChunk(0, mels[0, 0], 1)])[1:]
-    encoder.clear(1)
-    second = encoder.stream([AudioChunk(1, mels[1, 0], 1)])
-    for index in (1, 2):
-        one, other = encoder.stream([AudioChunk(seat, mels[seat, index], 1) for seat in (0, 1)])
-        first.append(one)
-        second.append(other)
-    assert np.array_equal([first, second], alone)
+
+# Which seats have work in each call. Three of four are padded with the fourth, which is then in the middle of its own.
+CALLS = [(2,), (2, 0), (3, 2, 0), (1, 0, 3), (0, 1, 2, 3), (1, 2), (3, 1, 2)]
+NEIGHBOURS = [np.nan, 1e30, -1]  # factors on their input
+
+
+def seconds(seat):
+    return [AudioChunk(seat, noise(4, 7, 80, 102 + 2 * min(n, 1))[seat, n], min(n, 1)) for n in range(7)]
+
+
+def windows(seat):
+    """Seats start at different places in a turn's sizes, so a call has unlike ones."""
+    return [each._replace(noise=each.noise + seat / 9) for each in turn(seat, 50 * seat)[seat % 2 :]]
+
+
+def through_calls(run, work, spoil=lambda item: item):
+    """Each seat's results. The input of all but seat 2 is spoiled."""
+    waiting, results = [iter(work(seat)) for seat in range(4)], [[] for _ in range(4)]
+    for seats in CALLS:
+        items = [next(waiting[seat]) for seat in seats]
+        batch = run([item if item.seat == 2 else spoil(item) for item in items])
+        for seat, result in zip(seats, batch, strict=True):
+            results[seat].append(result)
+    return results
+
+
+def check_batches(module, run, work, field):
+    def cleared():
+        for seat in range(4):
+            module.clear(seat)
+        return run
+
+    together = through_calls(run, work)
+    for factor in NEIGHBOURS:
+
+        def spoil(item, factor=factor):
+            return item._replace(**{field: getattr(item, field) * np.float32(factor)})
+
+        spoiled = through_calls(cleared(), work, spoil)
+        assert all(map(np.array_equal, spoiled[2], together[2]))
+        assert not np.allclose(spoiled[0][0], together[0][0])
+    cleared()
+    for seat, results in enumerate(together):
+        assert error(results, [run([item])[0] for item in work(seat)[: len(results)]]) < 1e-5
+
+
+@pytest.mark.parametrize("target", ["tuned", *(pytest.param(each, marks=SLOW) for each in ("fixed", "captured"))])
+def test_audio_seats_in_a_batch_give_what_they_give_alone_whatever_their_neighbours_hear(tiny, graphs, target):
+    encoder = Apm(Bundle(tiny)["audio"], TARGETS[target], seats=4)
+    check_batches(encoder, encoder.stream, seconds, "mel")
+    assert [graph.replays > 1 for graph in graphs] == [True] * 3 * TARGETS[target].capture
+
+
+def test_a_full_audio_seat_can_pad_a_batch(tiny, graphs):
+    encoder = Apm(Bundle(tiny)["audio"], TARGETS["captured"], seats=4)
+    for _ in range(30):
+        encoder.stream([seconds(3)[1]])
+    batch = encoder.stream([seconds(seat)[0] for seat in range(3)])
+    encoder.clear(0)
+    assert error(batch[:1], encoder.stream([seconds(0)[0]])) < 1e-5
+
+
+@pytest.mark.parametrize("target", ["tuned", "fixed", pytest.param("captured", marks=SLOW)])
+def test_flow_seats_in_a_batch_give_what_they_give_alone_whatever_their_neighbours_say(tiny, voices, graphs, target):
+    module = TorchFlow(Bundle(tiny), TARGETS[target], seats=4)
+    module.use(1, voices["long"])
+    module.use(2, voices["short"])
+    check_batches(module, module.run, windows, "noise")
+    assert [graph.replays > 1 for graph in graphs[3:]] == [True] * 3 * TARGETS[target].capture
+
+
+class Products(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator.overloadpacket.__name__ in ("addmm", "mm", "_linear_pointwise")
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("target", ["tuned", "fixed"])
+def test_a_batch_is_one_pass_over_the_weights(tiny, target):
+    bundle = Bundle(tiny)
+    encoder, module = Apm(bundle["audio"], TARGETS[target], 3), TorchFlow(bundle, TARGETS[target], 3)
+    for run, work in ((encoder.stream, seconds), (module.run, windows)):
+        with Products() as one:
+            run([work(0)[0]])
+        with Products() as three:
+            run([work(seat)[1] for seat in range(3)])
+        assert three.count == one.count > 0
 
 
 @pytest.mark.parametrize("voice", ["short", "long"])
@@ -235,8 +317,9 @@ def test_two_flow_seats_with_their_own_voices_each_give_what_they_give_alone(tin
     module.use(1, bundle["prompt_cache"])
     again = [module.run([window._replace(seat=1)])[0] for window in ours]
 
+    assert error(first + second, alone) < 1e-5
     # Fixed shapes pad both seats to the longer voice, which changes the rounding.
-    assert error(first + second + again, alone + alone[: len(ours)]) <= (1e-5 if target.fixed else 0)
+    assert error(again, alone[: len(ours)]) <= (1e-5 if target.fixed else 0)
 
 
 def test_a_new_prompt_cache_has_the_layout_of_the_bundles(tiny):

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omni_pipeline import OmniError, Settings, open_engine
-from omni_pipeline.backends.builtin import layers
+from omni_pipeline.backends.builtin import layers, token_encoder
 from omni_pipeline.backends.placing import place
 from omni_pipeline.conformance.probes import PROBES
 from omni_pipeline.conformance.trials import trial
@@ -168,9 +168,10 @@ def test_the_fallback_warning_is_an_error_in_python_too_unless_it_is_accepted(np
 
 
 class Device(TorchDispatchMode):
-    """Makes torch's `meta` device refuse what an NPU refuses, or is known to get wrong."""
+    """Makes torch's `meta` device refuse what an NPU refuses, is known to get wrong, or is slow at."""
 
     calls = 0
+    uploads = None  # since the last result came back; None while the weights load
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.__name__, kwargs or {}
@@ -178,31 +179,66 @@ class Device(TorchDispatchMode):
         if any(each.is_meta for each in tensors):
             self.calls += 1
             if kwargs.get("device") == torch.device("cpu"):
+                self.uploads = None if self.uploads is None else 0
                 return torch.zeros(args[0].shape, dtype=args[0].dtype)
             assert all(each.is_meta for each in tensors), f"{name} mixes the device and the host"
             assert not any(each.is_complex() or each.dtype == torch.float64 for each in tensors), name
             assert not any(word in name for word in ("upsample", "fft", "mkldnn")), name
+            if name.startswith("gelu"):
+                assert kwargs.get("approximate") == "tanh", "it would be the tanh one"
+            if name.startswith("index_copy"):
+                assert args[1] == 0, "it would rewrite the whole cache"
+                assert args[0].is_contiguous(), "it would copy the whole cache"
+        elif name.startswith("_to_copy") and kwargs.get("device") == torch.device("meta") and self.uploads is not None:
+            self.uploads += 1
+            assert self.uploads == 1, "each upload waits for the device"
         return operator(*args, **kwargs)
 
 
-@pytest.mark.parametrize("module", ["apm", "vpm", "flow", "vocoder"])
-def test_a_torch_module_stays_on_its_device_and_avoids_the_faulty_operations(tiny, monkeypatch, module):
+@pytest.fixture
+def device(monkeypatch):
     attention = torch.nn.functional.scaled_dot_product_attention
 
     def strict_attention(query, key, value, mask):
-        assert mask is None or mask.shape[-2] == query.shape[-2], "a mask must have a row for each query"
+        if mask is not None:
+            assert mask.shape[-2] == query.shape[-2], "a mask must have a row for each query"
+            assert mask.dtype == torch.bool, "a mask of numbers is not fused"
         return attention(query, key, value, mask)
 
     monkeypatch.setattr(layers, "bind", lambda _: torch.device("meta"))
+    monkeypatch.setattr(layers, "_NPU", "meta")
+    monkeypatch.setattr(torch.ops.npu, "npu_gelu", lambda x, approximate: {"none": x}[approximate], raising=False)
     monkeypatch.setattr(layers.functional, "scaled_dot_product_attention", strict_attention)
-    model = find_model(Settings(model=tiny))
-    inputs = trial(module, model.bundle, 0)
+    # The token encoder adds its relative positions to the scores, which no fused form takes.
+    monkeypatch.setattr(token_encoder, "attend", lambda *operands: layers.attend(*operands[:3], operands[3].bool()))
     with Device() as device:
-        loaded = model.loader(module)(Placement("npu:0"))
-        PROBES[module](loaded, inputs)
-        if module == "apm":
-            PROBES[module](loaded, {"reference_pcm": inputs["pcm"].ravel()})
+        yield device
+
+
+@pytest.mark.parametrize(("module", "seats"), [("apm", 1), ("apm", 2), ("vpm", 1), ("flow", 2), ("vocoder", 1)])
+def test_a_torch_module_stays_on_its_device_and_avoids_the_faulty_operations(tiny, device, module, seats):
+    model = find_model(Settings(model=tiny, conversations=seats))
+    inputs = trial(module, model.bundle, 0)
+    loaded = model.loader(module)(Placement("npu:0"))
+    device.uploads = 0
+    PROBES[module](loaded, inputs)
+    if module == "apm":
+        PROBES[module](loaded, {"reference_pcm": inputs["pcm"].ravel()})
     assert device.calls > 20
+
+
+def test_the_device_double_refuses_the_plain_forms(device):
+    x = torch.zeros(1, 2, 3, 4, device="meta")
+    device.uploads = 0
+    forms = {
+        "tanh": lambda: torch.nn.functional.gelu(x),
+        "rewrite": lambda: x.index_copy_(2, torch.arange(3, device="meta"), x.clone()),
+        "not fused": lambda: layers.attend(x, x, x, torch.zeros(3, 3, device="meta")),
+        "each upload": lambda: [torch.zeros(2).to("meta") for _ in range(2)],
+    }
+    for cause, form in forms.items():
+        with pytest.raises(AssertionError, match=cause):
+            form()
 
 
 def test_slow_readings_overlap_and_the_peaks_are_kept(monkeypatch):

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear, mish
 
-from omni_pipeline.backends.builtin.layers import Norm, Weights, attend, attention_mask, split_heads
-from omni_pipeline.backends.builtin.slots import CachePlan
+from omni_pipeline.backends.builtin.layers import Attention, CausalPlan, Norm, Weights
+from omni_pipeline.backends.builtin.seat_caches import GroupPlan, SeatCaches, attend_cached
 
 
 class DitState(NamedTuple):
-    speaker: Tensor
-    cache: Tensor  # [step, block, key or value, branch, head, slot, size]
-    history: Tensor  # [step, block, convolution, branch, time, width]
+    """Every seat's memory. The caches have a layer for each step and block."""
+
+    speakers: Tensor  # [seat, 80]
+    caches: SeatCaches
+    history: Tensor  # [step, block, convolution, seat and branch and time, width]
     bindings: Sequence[Any]  # onnxruntime's handles on those two, one for each step
 
 
 class DitPlan(NamedTuple):
-    tail: Any  # the rows that become each convolution's history
-    cache: CachePlan
+    """A batch has each frame twice among its rows, which are in the order seat, branch, time."""
+
+    seats: Any  # each frame's seat
+    frames: Any  # each row's frame
+    rows: Any  # [branch, frame]: the reverse
+    convolution: CausalPlan
+    caches: tuple[GroupPlan, ...]
 
 
 def modulation(weights: Weights, times: Tensor) -> Tensor:
@@ -33,7 +42,7 @@ def modulation(weights: Weights, times: Tensor) -> Tensor:
 
 
 class _DitBlock:
-    """Attention, convolution and MLP on [branch, time, width], so that both branches share every matrix product."""
+    """Attention, convolution and MLP on [row, width], so that all seats and both branches share each product."""
 
     def __init__(self, weights: Weights, times: Tensor, size: int) -> None:
         width = times.shape[1]
@@ -51,17 +60,16 @@ class _DitBlock:
         self._widen = weights.linear("mlp.fc1", -1, width, gelu="tanh")
         self._narrow = weights.linear("mlp.fc2", width, -1)
 
-    def __call__(self, h: Tensor, step: int, cache: Tensor, history: Tensor, plan: DitPlan, mask: Tensor) -> None:
+    def __call__(self, h: Tensor, step: int, attention: Attention, history: Tensor, plan: CausalPlan) -> None:
         """Update `h` in place."""
         attention_norm, conv_norm, mlp_norm = self._norms[step]
         attention_gate, conv_gate, mlp_gate = self._gates[step]
-        query, key, value = split_heads(self._qkv(attention_norm(h)), 3 * self._heads).chunk(3, dim=1)
-        cache[0].index_copy_(2, plan.cache.new, self._key_norm(key))
-        cache[1].index_copy_(2, plan.cache.new, value)
-        h.addcmul_(attention_gate, self._out(attend(self._query_norm(query), cache[0], cache[1], mask)))
+        query, key, value = self._qkv(attention_norm(h)).unflatten(1, (3, self._heads, -1)).unbind(1)
+        mixed = attention(self._query_norm(query), torch.stack([self._key_norm(key), value], dim=1))
+        h.addcmul_(attention_gate, self._out(mixed))
 
-        x = mish(self._conv_norm(self._conv1.causal(conv_norm(h), history[0], plan.tail)))
-        h.addcmul_(conv_gate, self._conv2.causal(x, history[1], plan.tail))
+        x = mish(self._conv_norm(self._conv1.causal(conv_norm(h), history[0], plan)))
+        h.addcmul_(conv_gate, self._conv2.causal(x, history[1], plan))
         h.addcmul_(mlp_gate, self._narrow(self._widen(mlp_norm(h))))
 
 
@@ -70,14 +78,13 @@ class TorchBlocks:
         self._blocks = [_DitBlock(weights, times, size) for weights in blocks]
 
     def begin(self, state: DitState, plan: DitPlan) -> Callable[[Tensor, int], Tensor]:
-        """Begin a window. The result takes its rows through all the blocks, for one ODE step."""
-        new, places = plan.cache
-        mask = attention_mask(places >= 0, len(new), state.cache.dtype)
-        caches = state.cache[..., : len(places), :]
+        """Begin a batch. The result takes its rows through all the blocks, for one ODE step."""
+        groups = state.caches.groups(plan.caches)
 
         def run(h: Tensor, step: int) -> Tensor:
-            for block, cache, history in zip(self._blocks, caches[step], state.history[step], strict=True):
-                block(h, step, cache, history, plan, mask)
+            for index, (block, history) in enumerate(zip(self._blocks, state.history[step], strict=True)):
+                attention = partial(attend_cached, groups, step * len(self._blocks) + index)
+                block(h, step, attention, history, plan.convolution)
             return h
 
         return run

@@ -13,9 +13,10 @@ from omni_pipeline.backends.builtin.device_function import DeviceFunction
 from omni_pipeline.backends.builtin.dit import Dit
 from omni_pipeline.backends.builtin.flow_seats import FlowPlan, FlowSeats
 from omni_pipeline.backends.builtin.layers import Target, to_numpy
+from omni_pipeline.backends.builtin.seat_caches import batch_sizes, idle_seats
 from omni_pipeline.backends.builtin.token_encoder import TokenEncoder
 from omni_pipeline.events import Floats
-from omni_pipeline.minicpm.bundle import MEL_BINS, Bundle
+from omni_pipeline.minicpm.bundle import END_CODE, MEL_BINS, Bundle
 from omni_pipeline.minicpm.interfaces import CodeWindow
 from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, WINDOW_CODES
 from omni_pipeline.minicpm.voice_file import Voice, voice_shapes, voice_tensors
@@ -23,30 +24,43 @@ from omni_pipeline.weights.gguf_file import GgufFile
 
 
 class _SeatedFlow:
-    """The weights and the seats. With fixed shapes every window is padded to `most_codes`, so one graph serves all."""
+    """The weights and the seats. With fixed shapes every window is padded to `most_codes`, so a graph serves any."""
 
     def __init__(
         self, encoder: TokenEncoder, dit: Dit, target: Target, voice: Voice[Floats], seats: int, most_codes: int
     ) -> None:
-        self._target = target
         self._most_codes = most_codes
         self._encoder = encoder
         self._dit = dit
         self.seats = FlowSeats(encoder, dit, target, _upload(voice, target), seats, most_codes)
-        self.compute = DeviceFunction(self._compute, target, "the flow")
+        self._step = DeviceFunction(self._compute, target, "the flow")
 
-    def arguments(self, seat: int, codes: Sequence[int], noise: Floats) -> tuple[Any, ...]:
-        """Those of `compute`, for the seat's next window."""
-        sounded = noise.shape[1] // 2  # in a final window that is all the codes, and their look-ahead is zeros
-        rows = self._most_codes if self._target.fixed else sounded
-        padded_codes = np.pad(np.array(codes, np.int64), (0, rows + LOOK_AHEAD - len(codes)), constant_values=-1)
-        padded_noise = np.pad(noise.T, ((0, 2 * (rows - sounded)), (0, 0)))
-        return seat, padded_codes, padded_noise, self.seats.plan(seat, sounded)
+    def run(self, windows: Sequence[CodeWindow], mel: Floats | None = None) -> list[Floats]:
+        """The windows are in the order of their seats. `mel` is that of a voice being made, [frames, 80]."""
+        codes, noises = [], []
+        # In a final window all the codes sound, and their look-ahead is zeros.
+        sounded = [window.noise.shape[1] // 2 for window in windows]
+        for window, count in zip(windows, sounded, strict=True):
+            rows = self.seats.rows(count)
+            codes += [*window.codes, *[-1] * (rows + LOOK_AHEAD - len(window.codes))]
+            noises.append(np.pad(window.noise.T, ((0, 2 * (rows - count)), (0, 0))))
+        plan = self.seats.plan([window.seat for window in windows], sounded)
+        frames = self._step(np.array(codes, np.int64), np.concatenate(noises), plan, mel)
+        mels = np.split(frames, np.cumsum([len(noise) for noise in noises])[:-1])
+        return [each[: 2 * count].T.copy() for each, count in zip(mels, sounded, strict=True)]
 
-    def _compute(self, seat: int, codes: Tensor, noise: Tensor, plan: FlowPlan, mel: Tensor | None = None) -> Tensor:
-        state = self.seats.states[seat]
-        condition = self._encoder(codes, state.encoder, plan.encoder)
-        return self._dit(noise, condition, mel, state.dit, plan.dit).T
+    def capture(self) -> None:
+        """It leaves every seat as it is, even in the middle of a turn."""
+        self._step.capture(map(self._example, batch_sizes(len(self.seats.voices))), self.seats.trial_state())
+
+    def _example(self, size: int) -> tuple[Any, ...]:
+        codes = np.arange(size * (self._most_codes + LOOK_AHEAD)) % END_CODE
+        noise = np.random.default_rng(0).standard_normal((size * 2 * self._most_codes, MEL_BINS), np.float32)
+        return codes, noise, self.seats.trial_plan(range(size)), None
+
+    def _compute(self, codes: Tensor, noise: Tensor, plan: FlowPlan, mel: Tensor | None) -> Tensor:
+        condition = self._encoder(codes, self.seats.state.encoder, plan.encoder)
+        return self._dit(noise, condition, mel, self.seats.state.dit, plan.dit)
 
 
 class TorchFlow:
@@ -55,17 +69,17 @@ class TorchFlow:
         self._target = target
         self._files = [bundle["prompt_cache"]] * seats  # each seat's voice
         encoder = TokenEncoder(bundle, target)
-        dit = Dit(bundle, target, bundle.ode_steps)  # before the voice, whose size would add to the load's peak
+        dit = Dit(bundle, target, bundle.ode_steps, seats)  # before the voice, whose size would add to the load's peak
         voice = voice_tensors(bundle, bundle["prompt_cache"], bundle.ode_steps)
         self._flow = _SeatedFlow(encoder, dit, target, voice, seats, WINDOW_CODES)
         self._capture(voice.frames)
 
     def run(self, windows: Sequence[CodeWindow]) -> list[Floats]:
-        mels = []
-        for window in windows:
-            mel = self._flow.compute(*self._flow.arguments(window.seat, window.codes, window.noise))
-            mels.append(np.ascontiguousarray(mel[:, : window.noise.shape[1]]))
-        return mels
+        idle = idle_seats([window.seat for window in windows], len(self._files), self._target)
+        padding = [CodeWindow(seat, [], np.zeros((MEL_BINS, 0), np.float32), final=False) for seat in idle]
+        batch = sorted([*windows, *padding], key=lambda window: window.seat)
+        mels = {window.seat: mel for window, mel in zip(batch, self._flow.run(batch), strict=True)}
+        return [mels[window.seat] for window in windows]
 
     def clear(self, seat: int) -> None:
         self._flow.seats.clear(seat)
@@ -84,10 +98,8 @@ class TorchFlow:
             self._capture(tensors.frames)
 
     def _capture(self, frames: int) -> None:
-        """The examples are all padding, which leaves a seat as it is, even in the middle of a turn."""
         self._captured_frames = frames
-        no_noise = np.zeros((MEL_BINS, 0), np.float32)
-        self._flow.compute.capture(self._flow.arguments(seat, [], no_noise) for seat in range(len(self._files)))
+        self._flow.capture()
 
 
 def _upload(voice: Voice[Floats], target: Target) -> Voice[Tensor]:
@@ -104,5 +116,5 @@ def prompt_state(
     encoder = TokenEncoder(bundle, target)
     dit = Dit(bundle, target, steps)
     flow = _SeatedFlow(encoder, dit, target, empty._replace(spk_cb=speaker), seats=1, most_codes=most_codes)
-    flow.compute(*flow.arguments(0, codes, noise), mel.T.copy())
+    flow.run([CodeWindow(0, codes, noise, final=False)], mel.T)
     return Voice(*map(to_numpy, flow.seats.as_voice(0, mel.shape[1])))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import platform
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,9 +19,10 @@ from omni_pipeline.events import Floats
 from omni_pipeline.runtime.placement import Placement
 
 Gelu = Literal["erf", "tanh"]
+Attention = Callable[[Tensor, Tensor], Tensor]  # [row, head, size] and [row, key or value, head, size] -> [row, width]
 _ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _TYPICAL_ROWS = 100
-_HIDDEN = -30_000.0  # fits float16; an infinity has given NaN in the NPU's fused attention
+_NPU = "npu"
 _GELU_SLOPE = torch.tensor(math.sqrt(8 / math.pi))
 _GELU_CUBIC = math.sqrt(8 / math.pi) * 0.044715
 
@@ -82,7 +85,30 @@ class Linear:
             return y
         if self._gelu == "tanh" and self._packed:  # the same curve; torch's tanh is slow on x86
             return torch.addcmul(_GELU_SLOPE, y, y, value=_GELU_CUBIC).mul_(y).sigmoid_().mul_(y)
+        if self._gelu == "erf" and y.device.type == _NPU:  # there, torch's own GELU is always the tanh one
+            exact: Tensor = torch.ops.npu.npu_gelu(y, approximate="none")
+            return exact
         return functional.gelu(y, approximate="tanh" if self._gelu == "tanh" else "none")
+
+
+class CausalPlan(NamedTuple):
+    """A causal convolution over several streams, as rows of every stream's history followed by the batch."""
+
+    taps: Any  # [row, kernel]: what each output reads
+    tail: Any  # what becomes the history
+
+
+def causal_plan(streams: int, kernel: int, batch: Sequence[tuple[int, int, int]]) -> CausalPlan:
+    """`batch` has, for each stream in it: which it is, its rows, and how many of those are not padding."""
+    tail = np.arange(streams * (kernel - 1)).reshape(streams, -1)
+    taps = []
+    start = tail.size
+    for stream, rows, real in batch:
+        order = np.concatenate([tail[stream], start + np.arange(rows)])
+        taps.append(sliding_window_view(order, kernel))
+        tail[stream] = order[real : real + kernel - 1]
+        start += rows
+    return CausalPlan(np.concatenate(taps), tail.ravel())
 
 
 class Conv:
@@ -96,11 +122,15 @@ class Conv:
     def __call__(self, x: Tensor) -> Tensor:
         return self._linear(x.unfold(-2, self._kernel, self._stride).transpose(-1, -2).flatten(-2).contiguous())
 
-    def causal(self, x: Tensor, history: Tensor, tail: Tensor) -> Tensor:
-        """Run over history and `x`, and leave in `history` the rows of the two that `tail` names."""
-        joined = torch.cat([history, x], dim=-2)
-        torch.index_select(joined, joined.dim() - 2, tail, out=history)
-        return self(joined)
+    def at(self, x: Tensor, taps: Tensor) -> Tensor:
+        """An output for each row of `taps`, which names the rows of `x` that it reads."""
+        return self._linear(x.index_select(0, taps.flatten()).view(len(taps), -1))
+
+    def causal(self, x: Tensor, history: Tensor, plan: CausalPlan) -> Tensor:
+        """Run over `x` after `history`, which is [stream and time, channels] and is brought up to date."""
+        joined = torch.cat([history, x])
+        torch.index_select(joined, 0, plan.tail, out=history)
+        return self.at(joined, plan.taps)
 
 
 @dataclass(frozen=True)
@@ -125,16 +155,9 @@ class EncoderBlock:
     widen: Linear
     narrow: Linear
 
-    def __call__(
-        self, x: Tensor, mask: Tensor | None, cache: Tensor | None = None, new: Tensor | None = None
-    ) -> Tensor:
-        """With a `cache`, [key or value, head, position, size], the rows join it at `new` and attend to all of it."""
-        qkv = split_heads(self.qkv(self.attention_norm(x)), 3 * self.heads).unflatten(0, (3, -1))
-        if cache is None or new is None:
-            cache = qkv[1:]
-        else:
-            cache.index_copy_(2, new, qkv[1:])
-        x = x + self.out(attend(qkv[0], cache[0], cache[1], mask))
+    def __call__(self, x: Tensor, attention: Attention) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))
+        x = x + self.out(attention(qkv[:, 0], qkv[:, 1:]))
         return x + self.narrow(self.widen(self.mlp_norm(x)))
 
 
@@ -190,9 +213,24 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return x.view(*x.shape[:-1], heads, -1).transpose(-2, -3)
 
 
-def attention_mask(visible: Tensor, queries: int, dtype: torch.dtype) -> Tensor:
-    """[keys] -> [queries, keys], to add to the scores. The NPU's attention refuses a mask of one row."""
-    return torch.where(visible, 0.0, _HIDDEN).to(dtype).expand(queries, -1).contiguous()
+def attention_mask(visible: Tensor, queries: int) -> Tensor:
+    """[..., keys] -> [..., queries, keys]. The NPU fuses attention only under booleans, with a row for each query."""
+    return visible.unsqueeze(-2).expand(*visible.shape[:-1], queries, -1).contiguous()
+
+
+def hiding_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask as numbers to add to the scores. They fit float16; an infinity has given NaN on the NPU."""
+    return torch.where(visible, 0.0, -30_000.0).to(dtype)
+
+
+def among_themselves(mask: Tensor | None) -> Attention:
+    """Attention with no cache."""
+
+    def attention(query: Tensor, keys_and_values: Tensor) -> Tensor:
+        keys, values = keys_and_values.permute(1, 2, 0, 3)
+        return attend(query.transpose(0, 1), keys, values, mask)
+
+    return attention
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:

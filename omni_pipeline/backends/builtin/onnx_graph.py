@@ -52,6 +52,12 @@ class OnnxGraph:
         self._graph.node.append(helper.make_node(operator, names, [output], **attributes))
         return output
 
+    def split(self, x: str, sizes: str, parts: int) -> list[str]:
+        """Cut the first axis into `parts` pieces of the sizes given, which may be 0."""
+        outputs = [f"value{len(self._graph.node)}_{part}" for part in range(parts)]
+        self._graph.node.append(helper.make_node("Split", [x, sizes], outputs))
+        return outputs
+
     def open(self, threads: int) -> Any:
         """Make the session, and free the graph, which holds a copy of the weights."""
         model = self._model.SerializeToString()

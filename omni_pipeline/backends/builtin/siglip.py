@@ -14,6 +14,7 @@ from omni_pipeline.backends.builtin.layers import (
     EncoderBlock,
     Target,
     Weights,
+    among_themselves,
     attend,
     attention_mask,
     split_heads,
@@ -123,8 +124,8 @@ class Vpm:
         return np.pad(patches, ((0, padding), (0, 0))), position, row, column, real
 
     def _encode(self, patches: Tensor, position: Tensor, row: Tensor, column: Tensor, real: Tensor | None) -> Tensor:
-        mask = None if real is None else attention_mask(real, len(real), self._target.dtype)
+        mask = None if real is None else attention_mask(real, len(real))
         x = self._embed(patches) + self._positions[position]
         for block in self._blocks:
-            x = block(x, mask)
+            x = block(x, among_themselves(mask))
         return self._resampler(self._norm(x), row, column, mask)
