@@ -1,13 +1,17 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
+from helpers import converse, quiet
 
-from omni_pipeline import OmniError
-from omni_pipeline.weights.cache import derived
+from omni_pipeline import OmniError, Settings, Speech, open_engine
+from omni_pipeline.weights.cache import cache_folder, derived
 
 
 @pytest.fixture
@@ -38,6 +42,45 @@ def test_it_is_made_again_for_another_version_or_source_or_after_damage(derive):
     derive.source.write_text("two")
     os.utime(derive.source, ns=(dates.st_atime_ns, dates.st_mtime_ns))
     assert derive(2).read_text() == "TWO"
+
+
+def bytes_read_by(work):
+    before = psutil.Process().io_counters().read_chars
+    work()
+    return psutil.Process().io_counters().read_chars - before
+
+
+def test_a_start_reads_little_of_a_large_file_and_still_finds_one_changed_byte(derive):
+    derive.source.write_bytes(b"a" * (32 << 20))
+    path = derive()
+    assert bytes_read_by(derive) < 2 << 20
+    dates = path.stat()
+    with path.open("r+b") as file:
+        file.seek(300_001)  # between the places that are sampled
+        file.write(b"?")
+    os.utime(path, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert (b"?" in derive().read_bytes(), derive.builds) == (False, 2)
+
+
+@pytest.mark.parametrize(("contents", "builds"), [("ONE", 1), ("ON3", 2)])
+def test_a_cache_with_only_a_checksum_is_used_if_it_is_whole(derive, contents, builds):
+    path = derive()
+    assert path.with_suffix(".seal").read_text().endswith(f" {zlib.crc32(b'ONE')}")
+    path.with_suffix(".stamp").unlink()
+    path.write_text(contents)
+    assert (derive().read_text(), derive.builds, path.with_suffix(".stamp").exists()) == ("ONE", builds, True)
+
+
+@pytest.mark.slow
+def test_the_cache_can_be_deleted_under_an_open_engine(tiny, tmp_path, monkeypatch):
+    def speech():
+        return [event.samples.tobytes() for event in converse(engine, quiet(3)) if isinstance(event, Speech)]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with open_engine(Settings(model=tiny, vision=False, force_listen_count=0, llm_quant="int8")) as engine:
+        before = speech()
+        shutil.rmtree(cache_folder())
+        assert speech() == before != []
 
 
 @pytest.mark.parametrize(

@@ -30,23 +30,16 @@ def derived(source: Path, name: str, version: int, write: Callable[[Path], None]
     """The file `name` that `write` makes from `source`. It is made again if either has changed."""
     folder = cache_folder() / hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
     path = folder / f"v{version}-{name}"
-    seal = Path(f"{path}.seal")
-    origin = _fingerprint(source)
-
-    def sealed() -> bool:
-        with suppress(OSError):
-            return seal.read_bytes() == f"{origin} {_checksum(path)}".encode()
-        return False
-
-    if sealed():
+    seal = _Seal(path, _fingerprint(source))
+    if seal.holds():
         return path
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with exclusively(Path(f"{path}.lock"), path):
-            if not sealed():
+            if not seal.holds():
                 with replacing(path) as partial:
                     write(partial)
-                seal.write_text(f"{origin} {_checksum(path)}")
+                seal.write()
     except OSError as error:
         cause = error.strerror or f"the disk may be full ({error})"  # numpy gives only the count that it wrote
         raise OmniError(f"cannot write {path}: {cause}; XDG_CACHE_HOME moves the cache") from None
@@ -61,6 +54,45 @@ def exclusively(lock_file: Path, target: Path) -> AbstractContextManager[object]
     except Timeout:
         _log.info("waiting for another process before writing %s", target)
         return lock.acquire()
+
+
+class _Seal:
+    """Says that a derived file is whole, and was made from the source whose fingerprint is `origin`.
+
+    The `.seal` file holds a checksum of every byte. The `.stamp` file spares reading them all again, for as long as
+    the file system shows that nothing has touched the file.
+    """
+
+    def __init__(self, path: Path, origin: str) -> None:
+        self._path = path
+        self._origin = origin
+        self._seal = Path(f"{path}.seal")
+        self._stamp = Path(f"{path}.stamp")
+
+    def holds(self) -> bool:
+        try:
+            state = self._state()
+            with suppress(FileNotFoundError):
+                if self._stamp.read_bytes() == state:
+                    return True
+            if self._seal.read_bytes() != self._contents():
+                return False
+        except OSError:
+            return False
+        with suppress(OSError):  # a read-only cache still serves
+            self._stamp.write_bytes(state)
+        return True
+
+    def write(self) -> None:
+        self._seal.write_bytes(self._contents())
+        self._stamp.write_bytes(self._state())
+
+    def _contents(self) -> bytes:
+        return f"{self._origin} {_checksum(self._path)}".encode()
+
+    def _state(self) -> bytes:
+        changed = self._path.stat().st_ctime_ns  # no program can set this date back
+        return f"v1 {self._origin} {_fingerprint(self._path)} {changed}".encode()
 
 
 def _fingerprint(source: Path) -> str:

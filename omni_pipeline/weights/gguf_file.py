@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 import mmap
+import os
 import struct
+import weakref
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -87,7 +89,10 @@ class _Cursor:
 
 
 class GgufFile:
-    """Metadata and tensors by name. Tensors are read on demand and not kept, so they cost no lasting memory."""
+    """Metadata and tensors by name. Tensors are read on demand and not kept, so they cost no lasting memory.
+
+    The file stays open, so it may be deleted or replaced meanwhile. Any number of threads may read at once.
+    """
 
     def __init__(self, path: Path, source: Path | None = None) -> None:
         self.path = path
@@ -95,11 +100,12 @@ class GgufFile:
         self.meta: dict[str, Any] = {}
         self.tensors: dict[str, TensorInfo] = {}
         try:
-            with path.open("rb") as file:
-                self._check_start(file.read(len(LFS_POINTER)))
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    self._data_start = self._parse(_Cursor(data, 4))
-                    size = len(data)
+            self._handle = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._handle).atexit = False  # a stage may still be reading at exit
+            self._check_start(os.pread(self._handle, len(LFS_POINTER), 0))
+            with mmap.mmap(self._handle, 0, access=mmap.ACCESS_READ) as data:
+                self._data_start = self._parse(_Cursor(data, 4))
+                size = len(data)
         except OSError as error:
             raise self.error(str(error.strerror)) from None
         except (struct.error, OverflowError):
@@ -119,8 +125,7 @@ class GgufFile:
         value = self.meta[name]
         if not isinstance(value, _Strings):
             return value
-        with self.path.open("rb") as file:
-            cursor = _Cursor(file.read(self._data_start), value.offset)
+        cursor = _Cursor(os.pread(self._handle, self._data_start, 0), value.offset)
         return [cursor.string() for _ in range(value.count)]
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -152,7 +157,8 @@ class GgufFile:
         """A tensor's bytes, with its rows along the last axis."""
         shape = self.shape(name)
         info = self.tensors[name]
-        data = np.fromfile(self.path, np.uint8, info.nbytes, offset=self._data_start + info.offset)
+        data = np.empty(info.nbytes, np.uint8)
+        self._fill(data, info.offset)
         return data.reshape(*shape[:-1], info.row_bytes)
 
     def rows(self, name: str, indexes: Sequence[int]) -> NDArray[np.float32]:
@@ -160,14 +166,20 @@ class GgufFile:
         count, width = self.expect(name, -1, -1)
         info = self.tensors[name]
         data = np.empty((len(indexes), info.row_bytes), np.uint8)
-        with self.path.open("rb", buffering=0) as file:
-            for row, index in zip(data, indexes, strict=True):
-                if not 0 <= index < count:
-                    raise self.error(f"{name} has no row {index}")
-                file.seek(self._data_start + info.offset + int(index) * info.row_bytes)
-                if file.readinto(row.data) != info.row_bytes:
-                    raise self.error("it was cut short while in use")
+        for row, index in zip(data, indexes, strict=True):
+            if not 0 <= index < count:
+                raise self.error(f"{name} has no row {index}")
+            self._fill(row, info.offset + int(index) * info.row_bytes)
         return _to_float(data, info.kind) if len(indexes) else np.empty((0, width), np.float32)
+
+    def _fill(self, data: NDArray[np.uint8], offset: int) -> None:
+        """Read into `data` from `offset` of the data section. One call gives 2 GiB at most."""
+        done = 0
+        while done < len(data):
+            count = os.preadv(self._handle, [data[done:].data], self._data_start + offset + done)
+            if not count:
+                raise self.error("it was cut short while in use")
+            done += count
 
     def _check_start(self, start: bytes) -> None:
         if start == LFS_POINTER:
