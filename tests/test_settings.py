@@ -53,9 +53,14 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, cause):
         load_settings(config(tmp_path, text))
 
 
+def test_unknown_variables_get_one_warning(caplog):
+    settings = load_settings(environ={"OMNI_TTS_QEUE": "1", "OMNI_KIT_ACCEPT_EULA": "YES", "OMNI_STEP_SIZE": "7"})
+    assert settings == load_settings(environ={"OMNI_STEP_SIZE": "7"})
+    (line,) = caplog.messages
+    assert line.endswith("ignored: OMNI_KIT_ACCEPT_EULA, OMNI_TTS_QEUE (did you mean OMNI_TTS_QUEUE?)")
+
+
 def test_a_bad_variable_is_refused_by_name():
-    with pytest.raises(OmniError, match=r"OMNI_TTS_QEUE \(did you mean OMNI_TTS_QUEUE"):
-        load_settings(environ={"OMNI_TTS_QEUE": "1"})
     with pytest.raises(OmniError, match="OMNI_STEP_SIZE: step_size should be a valid integer"):
         load_settings(environ={"OMNI_STEP_SIZE": "ten"})
 

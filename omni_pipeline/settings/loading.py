@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import logging
 import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,6 +34,8 @@ _OTHERS_VARIABLES = {"OMNI_SERVER_BIN", "OMNI_DIR", "OMNI_ROOT"}
 # Read by `serve`, whose launchers fix its flags.
 _SERVER_VARIABLES = {f"OMNI_SERVER_{name}" for name in ("CONFIG", "TOKEN", "ALLOW_REMOTE", "ALLOW_PATHS")}
 _PATHS = ("model", "ref_audio", "voice", "voice_models", "omni_root", "omni_build")
+
+_log = logging.getLogger(__name__)
 
 
 class Choice(NamedTuple):
@@ -86,15 +89,17 @@ def _reason(error: ValidationError) -> str:
     return error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
 
 
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(name, list(known), 1)
+def _suggestion(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    matches = difflib.get_close_matches(name, list(known), 1, likeness)
     return f" (did you mean {matches[0]}?)" if matches else ""
 
 
 def _from_environment(environ: Mapping[str, str]) -> Iterator[Choice]:
-    for name in sorted(environ):
-        if name.startswith("OMNI_") and name not in {*VARIABLES, *_OTHERS_VARIABLES, *_SERVER_VARIABLES}:
-            raise OmniError(f"unknown environment variable {name}{_suggestion(name, VARIABLES)}")
+    ours = {*VARIABLES, *_SERVER_VARIABLES}
+    unknown = sorted({name for name in environ if name.startswith("OMNI_")} - ours - _OTHERS_VARIABLES)
+    if unknown:  # other programs use the prefix too
+        names = ", ".join(name + _suggestion(name, ours, likeness=0.85) for name in unknown)
+        _log.warning("warning: unknown environment variables are ignored: %s", names)
     for variable, names in VARIABLES.items():
         value: object = environ.get(variable)
         if variable == "OMNI_T2W_PROFILE" and str(value).isdecimal():
