@@ -21,6 +21,9 @@ from omni_pipeline.weights.gguf_file import GgufFile
 _KEY = "tokenizer.chat_template"
 _BREAK = "\ufdd0"  # no character of Unicode. It splits a control token's name where a message spells one
 _FOR_TRAINING = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # a tag of transformers that prints nothing
+_TRIAL_TEXT = "a message on trial"
+# For each role, a short conversation, and the place of that role's message in it. The others depend on the user's.
+_TRIALS = {"user": (["user"], 0), "system": (["system", "user"], 0), "assistant": (["user", "assistant", "user"], 1)}
 
 
 class ChatTemplate:
@@ -42,12 +45,34 @@ class ChatTemplate:
             )
         except jinja2.TemplateError as error:
             raise file.error(f"its chat template is not valid Jinja: {error}") from None
+        self._roles_with_parts: set[str] = set()
+        for role in _TRIALS:
+            if not self._shows(role, _TRIAL_TEXT) and self._shows(role, _as_parts(_TRIAL_TEXT)):
+                self._roles_with_parts.add(role)
+
+    def message(self, role: str, text: str) -> dict[str, object]:
+        """A message in the form that this template reads: its content is a string, or a list of parts."""
+        return {"role": role, "content": _as_parts(text) if role in self._roles_with_parts else text}
 
     def render(self, **values: object) -> str:
         try:
             return self._template.render(values, add_generation_prompt=True)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise OmniError(f"the model's chat template refuses these messages: {error}") from None
+
+    def _shows(self, role: str, content: object) -> bool:
+        """Whether the text reaches the prompt, when a message of `role` has this content."""
+        roles, place = _TRIALS[role]
+        messages = [self.message(each, "Hello") for each in roles]
+        messages[place]["content"] = content
+        try:
+            return _TRIAL_TEXT in self.render(messages=messages, bos_token="", eos_token="")
+        except OmniError:
+            return False
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _refuse(message: str) -> NoReturn:
@@ -69,7 +94,7 @@ class TemplateLayout(Layout):
         if self._instruction and history[0].role != "system":
             history = [Entry("system", [[self._instruction]]), *history]
         text = self._template.render(
-            messages=[{"role": entry.role, "content": self._plain(entry)} for entry in history],
+            messages=[self._template.message(entry.role, self._plain(entry)) for entry in history],
             bos_token=tokenizer.name(tokenizer.bos),
             eos_token=tokenizer.name(tokenizer.eos),
             enable_thinking=request.thinking,
