@@ -89,7 +89,7 @@ def test_numbered_files_of_one_second_are_one_frame_each(tmp_path, rate):
         soundfile.write(tmp_path / f"{index:04d}.wav", np.zeros(samples), rate)
     frames = NumberedFrames(f"{tmp_path}/", 4)
     assert [len(frame.sound) for frame in frames] == [16000, 16000, 16000, 32000]
-    assert frames.seconds == 5
+    assert frames.expected_seconds == 5
 
 
 @pytest.mark.parametrize("count", [3, pytest.param(36, marks=pytest.mark.slow)])

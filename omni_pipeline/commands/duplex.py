@@ -33,13 +33,14 @@ from omni_pipeline.recorder.recorder import Recorder
 from omni_pipeline.runtime.timeline import Span
 from omni_pipeline.text import one_line
 
-Source = Recording | NumberedFrames | Microphone
+Input = Recording | NumberedFrames | Microphone
 SAMPLE = Path(__file__).parents[1] / "assets" / "question.wav"
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--input", type=Path, metavar="FILE", help="audio or video (default: the built-in question)")
+    media = "audio or video; - is standard input (default: the built-in question)"
+    source.add_argument("--input", type=Path, metavar="FILE", help=media)
     source.add_argument("--test", nargs=2, metavar=("PREFIX", "N"), help="N frames: PREFIX0000.wav and .jpg, and on")
     source.add_argument("--mic", action="store_true", help="talk live, until Ctrl-C; wear headphones")
     parser.add_argument("--image", type=Path, metavar="FILE", help="a still, shown during every second of --input")
@@ -79,7 +80,7 @@ def _summarise(destination: Destination) -> None:
         print(one_line(line))
 
 
-def _open_source(args: argparse.Namespace, pictures: bool) -> Source:
+def _open_source(args: argparse.Namespace, pictures: bool) -> Input:
     if args.image and (args.test or args.mic):
         raise OmniError("--image goes with --input, not with --test or --mic")
     if args.mic:
@@ -94,7 +95,7 @@ def _open_source(args: argparse.Namespace, pictures: bool) -> Source:
     return NumberedFrames(prefix, int(count), pictures=pictures)
 
 
-def _notices(model: Model, source: Source) -> Iterator[str]:
+def _notices(model: Model, source: Input) -> Iterator[str]:
     yield from source.notices
     if isinstance(model, Lite):
         if source.has_pictures:
@@ -105,10 +106,12 @@ def _notices(model: Model, source: Source) -> Iterator[str]:
         yield "vision is off, so the input's pictures are not used"
 
 
-def _converse(engine: Engine, source: Source, destination: Destination, args: argparse.Namespace) -> list[int]:
+def _converse(engine: Engine, source: Input, destination: Destination, args: argparse.Namespace) -> list[int]:
     """Return the signals that ended the conversation early. The files are written however it ends."""
     spans: deque[Span] = deque()
-    outcome: dict[str, object] = {"status": "interrupted"}
+    outcome: dict[str, object] = {"status": "interrupted", "input": _describe_input(source, args)}
+    is_stream = source.expected_seconds is None
+    notices_shown = len(source.notices)
     with engine.start(spans.append) as conversation, _stop_on_signal(conversation) as signals:
         recorder = Recorder(engine, destination, args.stream_interval, spans)
         view = View(engine.describe(), recorder.ledger, conversation.queue_fill, profile=engine.settings.t2w_profile)
@@ -116,7 +119,7 @@ def _converse(engine: Engine, source: Source, destination: Destination, args: ar
             with ExitStack() as stack:
                 devices = (stage["device"] for stage in engine.describe()["stages"].values())
                 outcome["device_peaks"] = stack.enter_context(watch_devices(devices))
-                outcome |= _feed(engine, conversation, source, args, stack)
+                _feed(engine, conversation, source, args, stack)
                 stack.enter_context(view.showing())
                 for event in conversation.events():
                     if isinstance(source, Microphone):
@@ -130,7 +133,14 @@ def _converse(engine: Engine, source: Source, destination: Destination, args: ar
             conversation.close()
             if isinstance(source, Microphone):
                 outcome["microphone_overflows"] = source.overflows
+            elif source.expected_seconds is not None:  # exact only now, and a pipe that has not ended has none
+                samples = round((source.expected_seconds + args.tail) * INPUT_RATE)
+                outcome["frames_expected"] = math.ceil(samples / engine.describe()["frame_samples"])
+                if is_stream:
+                    outcome["input"] = _describe_input(source, args)
             recorder.close(outcome)
+    for text in source.notices[notices_shown:]:
+        notice(text)
     if recorder.ledger.frames_dropped or recorder.ledger.pictures_dropped:
         notice(dropped(recorder.ledger))
     if isinstance(source, Microphone) and source.overflows:
@@ -138,23 +148,24 @@ def _converse(engine: Engine, source: Source, destination: Destination, args: ar
     return signals
 
 
+def _describe_input(source: Input, args: argparse.Namespace) -> dict[str, object]:
+    if isinstance(source, Microphone):
+        return {"name": "microphone", "digest": None}
+    name = args.test[0] if args.test else args.input or "built-in"
+    return {"name": str(name), "digest": None if source.expected_seconds is None else source.digest()}
+
+
 def _feed(
-    engine: Engine, conversation: Conversation, source: Source, args: argparse.Namespace, stack: ExitStack
-) -> dict[str, object]:
-    """Start the input, and say for the report what it is."""
+    engine: Engine, conversation: Conversation, source: Input, args: argparse.Namespace, stack: ExitStack
+) -> None:
     if isinstance(source, Microphone):
         conversation.play(stack.enter_context(source), interval_ms=None)
         print("Talk now; Ctrl-C ends the conversation.", flush=True)
-        return {"input": {"name": "microphone", "digest": None}}
-    name = args.test[0] if args.test else args.input or "built-in"
-    samples = round((source.seconds + args.tail) * INPUT_RATE)
-    frames = math.ceil(samples / engine.describe()["frame_samples"])
-    described = {"input": {"name": str(name), "digest": source.digest()}, "frames_expected": frames}
+        return
     silence = itertools.repeat(Frame(np.zeros(INPUT_RATE, np.float32)), args.tail)
     # For MiniCPM-o, perf-duplex's input is a fixed workload: it gets no extra frames to finish a reply.
     fixed = args.test and engine.settings.model
     conversation.play(itertools.chain(source, silence), args.stream_interval, finish_reply=not fixed)
-    return described
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.files import replacing
 from omni_pipeline.media.recording import read_voice
+from omni_pipeline.media.source import Source
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
 from omni_pipeline.recipes import require_minicpm
 from omni_pipeline.settings.loading import Choice
@@ -39,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     _refuse_to_replace(output, args.force)
     if not os.access(output.parent, os.W_OK):
         raise OmniError(f"cannot write {output}: its folder is missing or read-only")
-    clip = read_voice(args.clip), read_voice(args.clip, OUTPUT_RATE)
+    source = Source(args.clip)
+    clip = read_voice(source), read_voice(source, OUTPUT_RATE)
     if problem := clip_problem(clip[0]):
         raise OmniError(f"{args.clip}: {problem}")
     bundle.check_flow()

@@ -24,6 +24,7 @@ class Microphone:
     """Live sound, in and out. Iterate over it for frames, inside a `with` block, and give `play` every event."""
 
     has_pictures = False
+    expected_seconds = None
     notices = ()
 
     def __init__(self) -> None:
