@@ -49,6 +49,27 @@ def test_the_page_and_its_files_are_served(server):
 
 
 @pytest.mark.slow
+def test_real_keys_type_a_prompt_move_the_focus_and_interrupt(server, tmp_path):
+    with browse(server, write_wav(tmp_path / "silence.wav", quiet(1))) as (page, expect):
+        page.keyboard.press("Tab")
+        assert page.evaluate("document.activeElement.tagName") != "BODY"
+        page.click("#prompt")
+        page.keyboard.type("Be brief!")
+        page.keyboard.press("Backspace")
+        assert page.input_value("#prompt") == "Be brief"
+        interruptions = server.metric("omni_interruptions_total")
+        page.focus("#start")
+        page.keyboard.press("Enter")
+        expect(page.locator("#state")).to_have_text(re.compile("listening|speaking"))
+
+        def escape_interrupts():
+            page.keyboard.press("Escape")
+            return server.metric("omni_interruptions_total") > interruptions
+
+        until(escape_interrupts)
+
+
+@pytest.mark.slow
 def test_a_newcomer_asks_and_hears_the_answer(lite_server, tmp_path):
     with browse(lite_server, write_wav(tmp_path / "ask.wav", quiet(2), read_voice(SAMPLE), quiet(2))) as (page, expect):
         page.click("#start")

@@ -163,7 +163,9 @@ class BrowserCall {
 
 $("start").onclick = () => (call ? call.close("") : (call = new BrowserCall()).open());
 $("interrupt").onclick = () => call?.interrupt();
-document.onkeydown = ({ key }) => key === "Escape" && call?.interrupt();
+document.addEventListener("keydown", ({ key }) => {
+  if (key === "Escape") call?.interrupt();
+});
 $("camera").onchange = async () => {
   try {
     if ($("camera").checked) await camera.open();
