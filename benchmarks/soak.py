@@ -1,7 +1,8 @@
 """Long runs: is a process the same at its end as near its start?
 
 `window` runs a seeded bundle for 36 frames and for 360 in a context of 1024. `lite` runs an hour of questions.
-`server` holds 200 conversations with one server. The exit code is 1 if a reply is lost or something grows.
+`server` holds 200 conversations with one server, and `seats` has twelve clients come and go on eight seats.
+The exit code is 1 if a reply is lost or something grows.
 """
 
 from __future__ import annotations
@@ -10,12 +11,15 @@ import argparse
 import base64
 import json
 import os
+import random
 import re
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +30,7 @@ import psutil
 import soundfile
 import soxr
 from harness import RATE, started, url_when_ready
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import omni_pipeline
@@ -33,6 +38,9 @@ import omni_pipeline
 PERIOD_S = 36  # between replies
 MOST_GROWTH = 0.05
 PARTS = 5
+SEATS = 8
+CLIENTS = 12
+READING_S = 0.5
 QUESTION = Path(omni_pipeline.__file__).parent / "assets/question.wav"
 SILENCE = np.zeros(RATE, np.float32)
 
@@ -50,7 +58,7 @@ def read_process(pid: int, done: float) -> Reading:
     return Reading(done, time.perf_counter(), process.memory_info().rss / 1e6, process.num_threads(), process.num_fds())
 
 
-def trend(readings: list[Reading], unit: str) -> Iterator[str]:
+def trend(readings: list[Reading], unit: str, slack: int = 2) -> Iterator[str]:
     """Print each part's medians, and yield what has grown from the second part to the last."""
     parts = np.array_split(np.array(readings), PARTS)
     print(f"{unit + 's':>14}{'MB':>8}{'threads':>9}{'descriptors':>13}{'ms each':>9}")
@@ -60,8 +68,8 @@ def trend(readings: list[Reading], unit: str) -> Iterator[str]:
         ms = 1000 * (last.clock_s - first.clock_s) / max(last.done - first.done, 1)
         print(f"{last.done:14.0f}{each.memory_mb:8.0f}{each.threads:9.0f}{each.descriptors:13.0f}{ms:9.0f}", flush=True)
     early, late = medians[1], medians[-1]  # the first part fills the context and the pools
-    for name, slack in (("memory_mb", MOST_GROWTH * early.memory_mb), ("threads", 2), ("descriptors", 2)):
-        if getattr(late, name) > getattr(early, name) + slack:
+    for name, most in (("memory_mb", MOST_GROWTH * early.memory_mb), ("threads", slack), ("descriptors", slack)):
+        if getattr(late, name) > getattr(early, name) + most:
             yield f"{name} grew from {getattr(early, name):.0f} to {getattr(late, name):.0f}"
 
 
@@ -122,15 +130,19 @@ def lite(folder: Path, args: argparse.Namespace) -> Iterator[str]:
     yield from trend(readings, "second")
 
 
-def over_socket(url: str, mode: str, given: object, last: str) -> None:
+def over_socket(url: str, mode: str, given: object, last: str) -> bool:
+    """Hang up at the first event of the type or kind `last`. False if there was no seat."""
     with connect(url.replace("http", "ws") + "backend", proxy=None) as socket:
         payload = {"mode": mode, "config": {"force_listen_count": 0}}
         socket.send(json.dumps({"type": "session.init", "payload": payload}))
-        socket.send(json.dumps({"type": "input.append", "input": given}))
+        with suppress(ConnectionClosed):  # the reason is still to be read
+            socket.send(json.dumps({"type": "input.append", "input": given}))
         while True:
             event = json.loads(socket.recv(600))
             if last in (event["type"], event.get("kind")):
-                return
+                return True
+            if event.get("reason") == "backend_busy":
+                return False
             if event["type"] == "session.closed":
                 sys.exit(f"the server closed a session: {event}")
 
@@ -153,22 +165,74 @@ def server(folder: Path, args: argparse.Namespace) -> Iterator[str]:
     """Four clients in turn: one hears speech, one hangs up before it, one chats, and one uses HTTP."""
     soundfile.write(folder / "in.wav", SILENCE, RATE)
     step = {"audio": base64.b64encode(SILENCE.tobytes()).decode()}
-    with started(folder, "serve", "-m", args.model.resolve(), "--port", 0) as process:
+    with started(folder, "serve", "-m", args.model.resolve(), "--port", 0, "--conversations", 1) as process:
         url = url_when_ready(process)
         readings = [read_process(process.pid, 0)]
         for done in range(4, args.conversations + 1, 4):
-            over_socket(url, "full_duplex", step, "audio")
-            over_socket(url, "full_duplex", step, "text")
-            over_socket(url, "turn_based", {"messages": [{"role": "user", "content": f"{done}?"}]}, "response.done")
+            question = {"messages": [{"role": "user", "content": f"{done}?"}]}
+            visits = (
+                ("full_duplex", step, "audio"),
+                ("full_duplex", step, "text"),
+                ("turn_based", question, "response.done"),
+            )
+            if not all(over_socket(url, *visit) for visit in visits):
+                yield "a client was refused"
             over_http(url, folder)
             readings.append(read_process(process.pid, done))
     yield from trend(readings, "conversation")
 
 
+def seats(folder: Path, args: argparse.Namespace) -> Iterator[str]:
+    """Clients call, hang up early, or chat, at random and all at once, so that every seat is in constant change."""
+    step = {"audio": base64.b64encode(SILENCE.tobytes()).decode()}
+    visits = Counter[str]()
+    replies = set[str]()
+
+    def client(seed: int) -> None:
+        chance = random.Random(seed)
+        with httpx.Client(base_url=url, timeout=600, trust_env=False, verify=False) as http:
+            while time.monotonic() < end:
+                last = chance.choice(["session.created", "text", "audio", "chat"])
+                if last == "chat":
+                    messages = [{"role": "user", "content": f"{chance.random()}?"}]
+                    reply = http.post("/v1/chat/completions", json={"messages": messages}).raise_for_status()
+                    replies.add(reply.json()["choices"][0]["message"]["content"])
+                    visits["chats"] += 1
+                else:
+                    visits["calls" if over_socket(url, "full_duplex", step, last) else "refused"] += 1
+
+    with started(folder, "serve", "-m", args.model.resolve(), "--port", 0, "--conversations", SEATS) as process:
+        url = url_when_ready(process)
+        end = time.monotonic() + args.seconds
+        readings = []
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            clients = [pool.submit(client, seed) for seed in range(CLIENTS)]
+            while time.monotonic() < end:
+                readings.append(read_process(process.pid, visits["calls"] + visits["chats"]))
+                time.sleep(READING_S)
+        for each in clients:
+            each.result()
+        time.sleep(1)  # for the last goodbyes
+        metrics = httpx.get(f"{url}metrics", trust_env=False).text
+    largest = max(map(int, re.findall(r'^omni_batches_total.*size="(\d+)"', metrics, re.M)))
+    print(f"{visits['calls']} calls, {visits['refused']} refused; {visits['chats']} chats; batches of up to {largest}")
+    if len(replies) != 1:
+        yield "the replies differ"
+    if "omni_conversation_active 0.0" not in metrics:
+        yield "a seat was never given back"
+    yield from trend(readings, "conversation", slack=CLIENTS)  # the clients of the moment have threads and sockets
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     runs = parser.add_subparsers(required=True)
-    for run, size, default in ((window, "--frames", 360), (lite, "--minutes", 60), (server, "--conversations", 200)):
+    sizes = {
+        window: ("--frames", 360),
+        lite: ("--minutes", 60),
+        server: ("--conversations", 200),
+        seats: ("--seconds", 80),
+    }
+    for run, (size, default) in sizes.items():
         each = runs.add_parser(run.__name__, help=run.__doc__)
         each.set_defaults(run=run)
         each.add_argument(size, type=int, default=default)

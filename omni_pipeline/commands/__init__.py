@@ -70,8 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def serve_main() -> int:
-    """`omni-pipeline-server` is `omni-pipeline serve`."""
-    return main(["serve", *sys.argv[1:]])
+    """`omni-pipeline-server` is `omni-pipeline serve` for the judge and the Demo, which have one client each."""
+    return main(["serve", "--one-client", *sys.argv[1:]])
 
 
 class _ToStderr(logging.Handler):

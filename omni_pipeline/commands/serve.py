@@ -28,6 +28,9 @@ from omni_pipeline.server.errors import error_body
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.replicas import open_replicas
 from omni_pipeline.server.running import listen, serve
+from omni_pipeline.server.seating import DEFAULT_SEATS, describe_seats, with_default_seats
+from omni_pipeline.server.seats import QueueLimits
+from omni_pipeline.server.service import Service
 from omni_pipeline.settings.loading import VARIABLES, Choice, load_settings
 
 _LLAMA_FLAGS = {
@@ -49,7 +52,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     folders = "another folder in which clients may name files (OMNI_SERVER_ALLOW_PATHS)"
     add("--allow-path", type=Path, action="append", default=[], metavar="DIR", help=folders)
     add("--allow-origin", action="append", default=[], metavar="URL", help="another web page that may use the server")
-    add("--replicas", type=whole_number, metavar="N", help="hold N conversations at once, on Ray Serve")
+    add("--one-client", action="store_true", help=f"make the default of --conversations 1, and not {DEFAULT_SEATS}")
+    waiting = "turn-based requests that may wait for a seat (default: %(default)s)"
+    add("--queue-size", type=whole_number, default=QueueLimits.size, metavar="N", help=waiting)
+    patience = "seconds for which each may wait (default: %(default)s)"
+    add("--queue-timeout", type=whole_number, default=QueueLimits.timeout_s, metavar="S", help=patience)
+    add("--replicas", type=whole_number, metavar="N", help="run N engines on Ray Serve, each with its own seats")
     add("--ray-address", metavar="HOST:PORT", help="put the replicas on this Ray cluster, and not on a local one")
     add_settings(parser, seats=True)
     group = parser.add_argument_group("llama-omni-server's names for settings")
@@ -66,28 +74,35 @@ def run(args: argparse.Namespace) -> int:
     url = f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
     print(f"listening on {url}", flush=True)
 
+    def seated(*, runs_here: bool) -> Settings:
+        return settings if args.one_client else with_default_seats(settings, runs_here=runs_here)
+
     def load() -> Engine:
-        engine = open_engine(settings, progress)
+        engine = open_engine(seated(runs_here=True), progress)
         print_engine(engine.describe())
+        print(describe_seats(engine.settings))
         print(f"ready: open {url} to talk", flush=True)
         return engine
 
+    limits = QueueLimits(args.queue_size, args.queue_timeout)
+    service: Service
     if args.replicas is None and not args.ray_address:
-        host = Host(load)
-        app = create_app(host, access)
+        service = Host(load, limits)
+        app = create_app(service, access)
     else:
-        app, host = open_replicas(settings, access, args.replicas or 0, args.ray_address, port)
-    asyncio.run(_serve_and_exit(app, host, listener, args.verbose))
+        count = args.replicas or 0
+        app, service = open_replicas(seated(runs_here=False), access, limits, count, args.ray_address, port)
+    asyncio.run(_serve_and_exit(app, service, listener, args.verbose))
 
 
-async def _serve_and_exit(app: FastAPI, host: Host, listener: socket.socket, verbose: bool) -> NoReturn:
+async def _serve_and_exit(app: FastAPI, service: Service, listener: socket.socket, verbose: bool) -> NoReturn:
     """Serve, and exit from inside the loop, whose closing would wait for threads that may be stuck."""
-    await serve(app, host, listener)
-    if host.failure:
+    await serve(app, service, listener)
+    if service.failure:
         if verbose:
-            traceback.print_exception(host.failure)
-        print(f"error: {error_body(host.failure)['message']}", file=sys.stderr)
-    exit_now(1 if host.failure else 0)
+            traceback.print_exception(service.failure)
+        print(f"error: {error_body(service.failure)['message']}", file=sys.stderr)
+    exit_now(1 if service.failure else 0)
 
 
 def _settings(args: argparse.Namespace) -> Settings:

@@ -20,6 +20,7 @@ from omni_pipeline.server.demo.routes import demo_router
 from omni_pipeline.server.errors import RequestError, error_response, message_of
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.openai.routes import openai_router
+from omni_pipeline.server.service import Service
 from omni_pipeline.server.stream.routes import stream_router
 
 _PAGE = Path(__file__).parent / "page"
@@ -30,21 +31,27 @@ _log = logging.getLogger(__name__)
 
 def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
     """The application over one host. `files` adds /v1/stream/*, whose clients share this process's file system."""
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        host.open()
-        yield
-        await host.close()
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = bare_app(host)
     app.add_middleware(Guard, access=access)
-    for kind in (OmniError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
     app.include_router(demo_router(host))
     app.include_router(openai_router(host))
     if files:
         app.include_router(stream_router(host, access))
+    return app
+
+
+def bare_app(service: Service) -> FastAPI:
+    """The routes that need no engine. It has no guard yet, which must be the last middleware to be added."""
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        service.open()
+        yield
+        await service.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for kind in (OmniError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _refuse)
     app.mount("/page", StaticFiles(directory=_PAGE))
 
     @app.get("/")
@@ -55,12 +62,12 @@ def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
     @app.get("/v1/health")
     async def health() -> Response:
         # "comni" is what llama-omni-server calls itself here.
-        body = {"status": host.state, "engine": "comni"}
-        return JSONResponse(body, 200 if host.state == "ok" else 503, {"X-Engine": "comni"})
+        body = {"status": service.state, "engine": "comni"}
+        return JSONResponse(body, 200 if service.state == "ok" else 503, {"X-Engine": "comni"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(host.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

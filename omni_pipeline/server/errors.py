@@ -6,7 +6,7 @@ import logging
 
 from starlette.responses import JSONResponse
 
-from omni_pipeline.errors import ContextError, OmniError, StageError
+from omni_pipeline.errors import BusyError, ContextError, OmniError, StageError
 from omni_pipeline.text import one_line
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found", 409: "conflict"}
@@ -26,6 +26,8 @@ class RequestError(OmniError):
 def status_of(error: Exception) -> int:
     if isinstance(error, RequestError):
         return error.status
+    if isinstance(error, BusyError):
+        return 409
     if isinstance(error, StageError):
         return 400 if isinstance(error.__cause__, ContextError) else 500
     return 400 if isinstance(error, OmniError) else 500

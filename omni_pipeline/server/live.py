@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from omni_pipeline import Chat, Conversation, Event, Interrupted
 from omni_pipeline.errors import StageError
-from omni_pipeline.events import Decision, Dropped, Finished, Frame, Message, Speech, Text
+from omni_pipeline.events import INPUT_RATE, Decision, Dropped, Finished, Frame, Message, Speech, Text
 from omni_pipeline.perf.report import Record
 from omni_pipeline.recorder.ledger import Ledger
 from omni_pipeline.runtime.timeline import Span
-from omni_pipeline.server.metrics import Metrics
+from omni_pipeline.server.metrics import EngineMetrics
 
 _SPEECH_STAGES = ("tts", "flow", "vocoder")
+_LATE_S = 1
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,25 @@ class Update:
     answered_ms: float | None = None
 
 
+class _Input(NamedTuple):
+    frame: int  # its last
+    time: float
+
+
 class Live:
     """A conversation from `Lease.begin`. One task reads `updates` while others `push`, `ask` or `interrupt`."""
 
     conversation: Conversation | Chat
 
-    def __init__(self, frame_samples: int, metrics: Metrics, failed: Callable[[StageError], None]):
+    def __init__(
+        self,
+        frame_samples: int,
+        metrics: EngineMetrics,
+        failed: Callable[[StageError], None],
+        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]],
+    ) -> None:
+        self._in_thread = in_thread
+        self._frame_s = frame_samples / INPUT_RATE
         self._frame_samples = frame_samples
         self._metrics = metrics
         self._failed = failed
@@ -44,7 +58,8 @@ class Live:
         self._ledger = Ledger()
         self._unreported: list[Span] = []  # compute that waits for its frame's answer: the encoders run ahead
         self._speaking: list[Span] = []  # compute that waits for the next speech
-        self._inputs: deque[tuple[int, float]] = deque()  # not answered yet: each one's last frame, and its time
+        self._inputs: deque[_Input] = deque()  # not answered yet
+        self._due: dict[int, float] = {}  # when each undecided frame would have come in real time
         self._samples = 0
         self._silenced = 0  # up to this frame, no speech follows a decision to speak
         self._cutting = False
@@ -71,16 +86,18 @@ class Live:
         before = self.frames
         self._samples += len(frame.sound)
         if self.frames > before:
-            self._inputs.append((self.frames, time.monotonic()))
-        await asyncio.to_thread(self.conversation.push, frame, live=live)
+            self._inputs.append(_Input(self.frames, time.monotonic()))
+        for number in range(before + 1, self.frames + 1):
+            self._due[number] = max(time.monotonic(), self._due.get(number - 1, 0) + self._frame_s)
+        await self._in_thread(partial(self.conversation.push, frame, live=live))
 
     async def ask(self, messages: Sequence[Message], **limits: Any) -> int:
         """As `Chat.ask`. A refusal leaves the conversation as it was."""
         assert isinstance(self.conversation, Chat)
         self.asks += 1
-        self._inputs.append((self.asks, time.monotonic()))
+        self._inputs.append(_Input(self.asks, time.monotonic()))
         try:
-            return await asyncio.to_thread(self.conversation.ask, messages, **limits)
+            return int(await self._in_thread(partial(self.conversation.ask, messages, **limits)))
         except Exception:
             self.asks -= 1
             self._inputs.pop()
@@ -99,7 +116,10 @@ class Live:
         """Each event until `close`. Raises the failure that ended the conversation, if one did."""
         events = self.conversation.events()
         try:
-            while (event := await asyncio.to_thread(next, events, None)) and not self.closed:
+            while not self.closed:
+                event = await self._in_thread(partial(next, events, None))
+                if event is None or self.closed:
+                    return
                 if not (self._cutting and isinstance(event, Speech)):
                     yield self._update(event)
         except StageError as error:
@@ -127,10 +147,11 @@ class Live:
                 event = replace(event, state="listen", text="", turn=-1)
             self.positions = event.positions
             self._metrics.frames.labels(event.state).inc()
+            self._count_second(event.frame, dropped=False)
         last_word = isinstance(event, Decision) or (isinstance(event, Text) and event.final)
-        if not (last_word and self._inputs and event.frame >= self._inputs[0][0]):
+        if not (last_word and self._inputs and event.frame >= self._inputs[0].frame):
             return Update(event, records=records)
-        seconds = time.monotonic() - self._inputs.popleft()[1]
+        seconds = time.monotonic() - self._inputs.popleft().time
         self._metrics.step.observe(seconds)
         ms = _ms_by_stage([span for span in self._unreported if span.frame <= event.frame])
         self._unreported = [span for span in self._unreported if span.frame > event.frame]
@@ -141,11 +162,20 @@ class Live:
         for what, count in (("frames", int(event.samples > 0)), ("pictures", event.pictures)):
             self.dropped[what] += count
             self._metrics.dropped.labels(what).inc(count)
-        lost = next((each for each in self._inputs if event.samples and each[0] == event.frame), None)
+        if event.samples:
+            self._count_second(event.frame, dropped=True)
+        lost = next((each for each in self._inputs if event.samples and each.frame == event.frame), None)
         if lost is None:
             return None
         self._inputs.remove(lost)
-        return 1000 * (time.monotonic() - lost[1])
+        return 1000 * (time.monotonic() - lost.time)
+
+    def _count_second(self, frame: int, *, dropped: bool) -> None:
+        if (due := self._due.pop(frame, None)) is None:
+            return
+        self._metrics.input.inc(self._frame_s)
+        if dropped or time.monotonic() > due + _LATE_S:
+            self._metrics.late.inc(self._frame_s)
 
     def _take_spans(self) -> list[Record]:
         records = []

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import MAX_MESSAGE_BYTES
-from omni_pipeline.server.host import Host
+from omni_pipeline.server.service import Service
 
 _GOODBYE_S = 0.1  # for `session.closed` to go out
 _DRAIN_S = 1  # for replies under way, once the server stops
@@ -30,7 +30,7 @@ def listen(address: str, port: int) -> socket.socket:
         raise OmniError(f"cannot listen on {address} port {port}: {cause}") from None
 
 
-async def serve(app: FastAPI, host: Host, listener: socket.socket) -> None:
+async def serve(app: FastAPI, service: Service, listener: socket.socket) -> None:
     """Return after SIGTERM or SIGINT, or when the engine has died."""
     config = uvicorn.Config(
         app,
@@ -46,12 +46,12 @@ async def serve(app: FastAPI, host: Host, listener: socket.socket) -> None:
     loop = asyncio.get_running_loop()
 
     def stop() -> None:
-        host.stop()
+        service.stop()
         loop.call_later(_GOODBYE_S, setattr, server, "should_exit", True)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop)
-    watcher = asyncio.create_task(host.died.wait())
+    watcher = asyncio.create_task(service.died.wait())
     watcher.add_done_callback(lambda _: stop())
     await server.serve([listener])
 

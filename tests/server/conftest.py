@@ -1,8 +1,10 @@
+from contextlib import ExitStack
+
 import pytest
 from serving import Server, until
 
-# What the judge and Comni pass, with the variables of the judge's scripts.
-LAUNCH = "--host 0.0.0.0 --ctx-size 4096 --n-gpu-layers 99 --repeat-penalty 1.05 --temp 0.7 --seed 42"
+# What omni-pipeline-server adds and what the judge and Comni pass, with the variables of the judge's scripts.
+LAUNCH = "--one-client --host 0.0.0.0 --ctx-size 4096 --n-gpu-layers 99 --repeat-penalty 1.05 --temp 0.7 --seed 42"
 DEVICES = {"OMNI_T2W_DEVICE": "gpu", "OMNI_T2M_DEVICE": "gpu:0", "OMNI_VOC_DEVICE": "gpu:0"}
 
 
@@ -14,7 +16,7 @@ def _tiny_server(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _lite_server(lite_models, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("lite-server")) as server:
+    with Server(tmp_path_factory.mktemp("lite-server"), "--conversations", 4) as server:
         yield server
 
 
@@ -24,8 +26,9 @@ def _lend(server):
     server.ok("break", reason="duplex_stop")
 
     def is_free():
-        with server.session(mode="turn_based") as client:
-            return client.created["type"] == "session.created"
+        with ExitStack() as stack:
+            clients = [stack.enter_context(server.session()) for _ in range(int(server.metric("omni_seats")))]
+            return all(client.created["type"] == "session.created" for client in clients)
 
     until(is_free)
     until(lambda: not server.metric("omni_conversation_active"))

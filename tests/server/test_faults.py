@@ -19,12 +19,13 @@ from omni_pipeline.minicpm.input_stages import ApmStage
 from omni_pipeline.runtime.watchdog import Pulse
 from omni_pipeline.server import wire
 from omni_pipeline.server.host import Host
+from omni_pipeline.server.seats import QueueLimits
 
 AT_ONCE = {"force_listen_count": 0}
 
 
 def faulty(folder, tiny, *flags):
-    return Server(folder, "-m", tiny, *flags, program=[Path(__file__).with_name("faulty.py")])
+    return Server(folder, "-m", tiny, "--one-client", *flags, program=[Path(__file__).with_name("faulty.py")])
 
 
 @contextmanager
@@ -169,9 +170,9 @@ def test_a_dead_engine_ends_the_process(tiny, tmp_path, fault, cause):
 def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny, monkeypatch):
     async def abandon():
         engine = open_engine(Settings(model=tiny, vision=False, speech=False))
-        host, stuck, release = Host(lambda: engine), threading.Event(), threading.Event()
+        host, stuck, release = Host(lambda: engine, QueueLimits()), threading.Event(), threading.Event()
         host.open()
-        with closing(await host.claim(60)) as lease:
+        with closing(await host.lease()) as lease:
             live = await lease.begin(Options())
             monkeypatch.setattr(ApmStage, "process", lambda *_: stuck.set() or iter(release.wait, True))
             await live.push(Frame(quiet(1)))

@@ -68,7 +68,7 @@ def names(model):
         )
 
 
-PARTS = [messages.InitConfig, messages.DemoPart, messages.DemoMessage, messages.Generation]
+PARTS = [messages.InitConfig, messages.DemoPart, messages.DemoMessage, messages.GenerationKnobs]
 LEAVES = [
     None,
     True,

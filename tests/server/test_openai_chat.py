@@ -3,6 +3,7 @@
 import base64
 import io
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -172,12 +173,15 @@ def test_a_url_is_never_fetched(server):
             ours.accept()
 
 
-def test_a_second_client_is_refused(server):
-    with call(server):
-        with pytest.raises(openai.ConflictError, match="one conversation at a time"):
-            ask(server)
-        with call(server) as second:
-            assert second.first.error.type == "conflict"
+def test_with_one_seat_a_second_call_is_refused_and_a_request_waits(server):
+    with ThreadPoolExecutor() as pool:
+        with call(server):
+            reply = pool.submit(ask, server)
+            until(lambda: server.metric("omni_requests_waiting"))
+            with call(server) as second:
+                assert second.first.error.type == "conflict"
+                assert "one conversation at a time" in second.first.error.message
+        assert reply.result().choices[0].message.content == CHAT_REPLY
 
 
 @pytest.mark.slow

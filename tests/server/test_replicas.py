@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import openai
 import psutil
@@ -21,6 +22,7 @@ from omni_pipeline.server.replicas import binding
 from omni_pipeline.server.replicas.binding import Allotment, allot, share
 
 LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+ONE_SEAT = ("--conversations", 1, "--queue-size", 0)
 CLUSTER = """
 import sys
 from omni_pipeline.server.replicas.cluster import connect
@@ -69,7 +71,7 @@ def complete(server, key="unused", text="Hello", **request):
 
 @pytest.mark.slow
 def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models, tmp_path, ray_env):
-    with Server(tmp_path, "--replicas", 2, "--device", "cpu", "--token", "key", env=ray_env) as server:
+    with Server(tmp_path, "--replicas", 2, "--device", "cpu", "--token", "key", *ONE_SEAT, env=ray_env) as server:
         assert server.http.get("/v1/models").status_code == 401
         server.http.headers["Authorization"] = "Bearer key"
         assert server.http.get("/v1/models").json()["data"][0]["id"] == "lite"
@@ -88,11 +90,12 @@ def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models,
                 True,
             )
 
-            with pytest.raises(openai.ConflictError, match="all 2 replicas are busy"):
+            with pytest.raises(openai.ConflictError, match="the queue is full"):
                 complete(server, "key")
             with call(server, "key") as third:
-                assert "all 2 replicas are busy" in third.first.error.message
-            assert server.metric("omni_refused_total") == 2
+                assert "another client has it" in third.first.error.message
+            until(lambda: server.metric("omni_refused_total") == 2)
+            assert (server.metric("omni_seats"), server.metric("omni_conversation_active")) == (2, 2)
 
             os.kill(first, signal.SIGKILL)
             assert "replica that held this conversation has failed" in a.refusal().message
@@ -127,15 +130,19 @@ def test_a_replica_on_an_existing_cluster(tiny, linked_tiny, tmp_path, ray_env):
         flags = ("--replicas", 1, "--device", "cpu", "--ray-address", cluster.stdout.readline().strip())
         with Server(tmp_path, "-m", tiny, *flags, env=env) as server:
             assert complete(server) == CHAT_REPLY
+            assert "4 seats, each of up to" in server.log
+            with ThreadPoolExecutor(8) as pool:
+                assert list(pool.map(complete, [server] * 8)) == [CHAT_REPLY] * 8
             with server.session(mode="turn_based") as client:
-                with server.session() as other:
-                    assert other.created["reason"] == "backend_busy"
+                with ExitStack() as calls:
+                    created = [calls.enter_context(server.session()).created for _ in range(5)]
+                assert [each.get("reason") for each in created] == [None] * 4 + ["backend_busy"]
                 client.append(messages=[{"role": "user", "content": "Hello"}])
                 assert client.through("response.done")[-1]["text"] == CHAT_REPLY
                 assert server.http.post("/sessions/none/close").status_code == 404
                 assert server.http.post(f"/sessions/{client.created['session_id']}/close").json()["closed"]
                 assert client.receive()["reason"] == "client_closed"
-            assert "omni_conversations_total 2" in server.http.get("/metrics?replica=0").text
+            assert "omni_conversations_total 14" in server.http.get("/metrics?replica=0").text
             (replica,) = map(psutil.Process, replica_pids(server, 0))
             server.process.terminate()
             assert server.wait() == 0

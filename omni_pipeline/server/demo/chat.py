@@ -1,12 +1,11 @@
-"""A turn-based session. Every input holds the whole conversation, so each is a chat of its own."""
+"""A turn-based session. Every input holds the whole conversation, so each is a chat that queues for a seat."""
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import time
 from collections import defaultdict
-from contextlib import closing
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from omni_pipeline import Finished, Heard, Options, Speech, Text
 from omni_pipeline.events import Floats
 from omni_pipeline.server.demo.messages import BLIND, ChatInput
 from omni_pipeline.server.demo.socket import Backlog, DemoSocket, metrics
-from omni_pipeline.server.host import Lease
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.live import Live
 from omni_pipeline.server.media import encode_sound
 from omni_pipeline.server.wire import Json, until_closed
@@ -26,7 +25,7 @@ class TurnBased:
         self._lease = lease
         self._options = options
         self._transcribe = transcribe
-        self._backlog = Backlog[ChatInput]()
+        self._backlog = Backlog[tuple[ChatInput, int]]()
 
     async def run(self) -> None:
         await until_closed(self._lease.closed, self._receive(), self._answer_all())
@@ -34,21 +33,24 @@ class TurnBased:
     async def _receive(self) -> None:
         while True:
             question, size = await self._socket.receive(ChatInput, "input.append", "input")
-            self._backlog.put(question, size)
-            self._lease.renew()
+            self._backlog.put((question, size), size)
 
     async def _answer_all(self) -> None:
-        sees = "pictures" in self._lease.engine.abilities
         for number in itertools.count(1):
-            question = await self._backlog.get()
-            options, messages = await asyncio.to_thread(question.read, self._options, sees=sees)
-            with closing(await self._lease.begin(options, chat=True)) as live:
-                limit = question.generation.max_new_tokens or self._lease.reply_tokens
-                await live.ask(messages, max_tokens=limit, thinking=question.enable_thinking)
-                response_id = question.response_id or f"{self._lease.id}_resp_{number}"
-                ids = {"input_id": question.input_id, "response_id": response_id}
-                notices = [BLIND] if question.has_pictures and not sees else []
-                await self._answer(live, ids, notices, streaming=question.streaming)
+            await self._take_turn(*await self._backlog.get(), number)
+
+    async def _take_turn(self, question: ChatInput, size: int, number: int) -> None:
+        lease = self._lease
+        sees = "pictures" in lease.engine.abilities
+        await lease.take_seat(queued_bytes=size)
+        options, messages = await lease.in_thread(partial(question.read, self._options, sees=sees))
+        live = await lease.begin(options, chat=True)
+        limit = question.generation.max_new_tokens or lease.reply_tokens
+        await live.ask(messages, max_tokens=limit, thinking=question.enable_thinking)
+        ids = {"input_id": question.input_id, "response_id": question.response_id or f"{lease.id}_resp_{number}"}
+        notices = [BLIND] if question.has_pictures and not sees else []
+        await self._answer(live, ids, notices, streaming=question.streaming)
+        lease.leave_seat()
 
     async def _answer(self, live: Live, ids: Json, notices: list[str], *, streaming: bool) -> None:
         words = thoughts = ""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 from collections import deque
 from dataclasses import replace
+from functools import partial
 
 from omni_pipeline import Decision, Dropped, Heard, Interrupted, Speech
 from omni_pipeline.engine.overload import overload_notice
 from omni_pipeline.server.demo.messages import BLIND, DuplexInput
 from omni_pipeline.server.demo.order import Delta, Order
 from omni_pipeline.server.demo.socket import Backlog, DemoSocket, metrics
-from omni_pipeline.server.host import Lease
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.live import Live
 from omni_pipeline.server.media import encode_sound
 from omni_pipeline.server.wire import Json, until_closed
@@ -48,7 +48,7 @@ class Duplex:
         sees = "pictures" in self._lease.engine.abilities
         while True:
             number, step = await self._backlog.get()
-            frame = await asyncio.to_thread(step.frame, sees=sees)
+            frame = await self._lease.in_thread(partial(step.frame, sees=sees))
             if step.video_frames and not sees:
                 self._notices.add(BLIND)
             ids = step.model_dump(include={"input_id", "response_id"}, exclude_none=True)

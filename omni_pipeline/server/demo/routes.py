@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from contextlib import closing
 
 from fastapi import APIRouter, Request, WebSocket
@@ -14,7 +15,8 @@ from omni_pipeline.server.demo.duplex import Duplex
 from omni_pipeline.server.demo.messages import SessionInit
 from omni_pipeline.server.demo.socket import DemoSocket, metrics
 from omni_pipeline.server.errors import RequestError, log_refusal, message_of, status_of
-from omni_pipeline.server.host import Host, Lease
+from omni_pipeline.server.host import Host
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.wire import IDLE_S, Json, Reason, parse
 
 INIT_S = 30  # for the first message
@@ -30,7 +32,10 @@ def demo_router(host: Host) -> APIRouter:
         socket = DemoSocket(websocket)
         try:
             init = await _read_init(socket)
-            with closing(await host.claim(IDLE_S)) as lease:
+            is_live = init.mode == "full_duplex"
+            with closing(await host.lease(IDLE_S if is_live else math.inf)) as lease:
+                if is_live:
+                    await lease.take_seat()
                 socket.session_id = lease.id
                 await _serve(socket, host, lease, init)
             if host.failure:
@@ -48,9 +53,9 @@ def demo_router(host: Host) -> APIRouter:
     @router.post("/sessions/{session_id}/close")
     async def close(session_id: str, request: Request) -> Json:
         body = parse(Reason, await request.body())
-        if not host.lease or host.lease.id != session_id:
+        if session_id not in host.leases:
             raise RequestError(404, "session not found")
-        host.lease.close(body.reason or "client_closed")
+        host.leases[session_id].close(body.reason or "client_closed")
         return {"ok": True, "session_id": session_id, "closed": True}
 
     return router
@@ -66,7 +71,7 @@ async def _read_init(socket: DemoSocket) -> SessionInit:
 
 
 async def _serve(socket: DemoSocket, host: Host, lease: Lease, init: SessionInit) -> None:
-    options = await asyncio.to_thread(init.options)
+    options = await lease.in_thread(init.options)
     mode: Duplex | TurnBased
     if init.mode == "full_duplex":
         speech = "speech" in host.engine.abilities and bool(options.settings.get("speech", True))

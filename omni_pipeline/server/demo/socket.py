@@ -50,7 +50,7 @@ class DemoSocket:
         await send_json(self._socket, event)
 
     async def goodbye(self, reason: str, code: int, diagnostic: Json | None = None) -> None:
-        """Send `session.closed` and hang up. Free the engine first: the Demo's worker counts on that."""
+        """Send `session.closed` and hang up. Free the seat first: the Demo's worker counts on that."""
         with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
             async with asyncio.timeout(_GOODBYE_S):
                 await self.send("session.closed", reason=reason, diagnostic=diagnostic)

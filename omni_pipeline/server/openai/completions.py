@@ -13,10 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from omni_pipeline import Finished, OmniError, Speech, Text
 from omni_pipeline.server.errors import RequestError, log_refusal, status_of
-from omni_pipeline.server.host import Host, Lease
+from omni_pipeline.server.host import Host
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.openai.common import error_object, model_name, write_sound
 from omni_pipeline.server.openai.request import Completion
-from omni_pipeline.server.wire import IDLE_S, SEND_S, Json, new_id, server_sent, until_closed
+from omni_pipeline.server.wire import SEND_S, Json, new_id, server_sent, until_closed
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -45,8 +46,9 @@ class StopFilter:
 class Answer(Response):
     """The reply. Its status waits for the first token, so that a prompt that does not fit is a 400 in a stream too."""
 
-    def __init__(self, host: Host, request: Completion) -> None:
+    def __init__(self, host: Host, request: Completion, size: int) -> None:
         super().__init__()
+        self._size = size  # of the request, in bytes
         self._host = host
         self._request = request
         self._id = new_id("chatcmpl")
@@ -63,7 +65,7 @@ class Answer(Response):
             body = {"error": error_object(error)}
             log_refusal(scope["path"], error)
             self.status_code = status_of(error)
-        # The engine is free by now, for a client that asks again at once.
+        # The seat is free by now, for a client that asks again at once.
         if self._streaming:
             await send({"type": "http.response.body", "body": server_sent(body or "[DONE]")})
         else:
@@ -75,6 +77,7 @@ class Answer(Response):
 
         async def work() -> None:
             nonlocal body
+            await lease.take_seat(queued_bytes=self._size)
             respond = self._stream if self._request.stream else self._whole
             body = await respond(self._events(lease))
 
@@ -82,7 +85,7 @@ class Answer(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        with closing(await self._host.claim(IDLE_S)) as lease:
+        with closing(await self._host.lease()) as lease:
             if self._request.spoken and "speech" not in lease.engine.abilities:
                 raise OmniError("this engine has no speech; leave audio out of modalities")
             await until_closed(lease.closed, work(), hang_up())
@@ -92,13 +95,12 @@ class Answer(Response):
 
     async def _events(self, lease: Lease) -> AsyncIterator[Json | Speech | Finished]:
         """The reply's pieces. Text comes as the fields of a message."""
-        messages = await asyncio.to_thread(self._request.read)
+        messages = await lease.in_thread(self._request.read)
         live = await lease.begin(self._request.options(), chat=True)
         lease.news()
         await live.ask(messages, **self._request.limits())
         async for update in live.updates():
             event = update.event
-            lease.renew()
             if isinstance(event, Text) and event.thought:
                 yield {"reasoning_content": event.text}
             elif isinstance(event, Text) and not self._stops.stopped:

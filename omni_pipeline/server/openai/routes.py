@@ -21,7 +21,8 @@ def openai_router(host: Host) -> APIRouter:
     started = int(time.time())
 
     async def served() -> Json:
-        return {"id": model_name(await host.ready()), "object": "model", "created": started, "owned_by": "local"}
+        await host.ready()
+        return {"id": model_name(host.engine), "object": "model", "created": started, "owned_by": "local"}
 
     @router.get("/models")
     async def models() -> Json:
@@ -36,7 +37,8 @@ def openai_router(host: Host) -> APIRouter:
 
     @router.post("/chat/completions")
     async def complete(request: Request) -> Response:
-        return Answer(host, await asyncio.to_thread(parse, Completion, await request.body()))
+        body = await request.body()
+        return Answer(host, await asyncio.to_thread(parse, Completion, body), len(body))
 
     @router.websocket("/realtime")
     async def realtime(socket: WebSocket) -> None:

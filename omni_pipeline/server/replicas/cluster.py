@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 import socket
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from omni_pipeline.errors import OmniError
@@ -59,16 +58,18 @@ def _start_local() -> None:
         raise RuntimeError("it was imported too early to be kept on loopback")
     # Even with the dashboard and usage reporting off, the dashboard's process asks the clouds' metadata services
     # where it runs. No option stops that, and Serve does not need the process. A TPU would be looked up there too.
-    with patch.object(Node, "start_api_server"):
-        ray.init(
-            "local",
-            num_cpus=1,  # Ray starts an idle worker for each, and replicas reserve none
-            resources={"TPU": 0},
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
+    if not hasattr(Node, "start_api_server"):
+        raise RuntimeError(f"version {ray.__version__} cannot be kept from starting its dashboard")
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    ray.init(
+        "local",
+        num_cpus=1,  # Ray starts an idle worker for each, and replicas reserve none
+        resources={"TPU": 0},
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+        log_to_driver=False,
+    )
 
 
 def _join(address: str) -> None:

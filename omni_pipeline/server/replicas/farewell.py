@@ -1,4 +1,4 @@
-"""Tells a client, in its own protocol, that its replica is gone."""
+"""Tells a client, in its own protocol, that its replica is gone or that there is none."""
 
 from __future__ import annotations
 
@@ -12,11 +12,21 @@ from omni_pipeline.server.errors import RequestError, error_body, error_response
 from omni_pipeline.server.wire import new_id, server_sent
 
 
+async def refuse(scope: Scope, send: Send, error: RequestError) -> None:
+    """Turn away a client that has been sent nothing yet."""
+    if scope["type"] == "http":
+        return await error_response(error)(scope, empty_receive, send)
+    subprotocol = "realtime" if "realtime" in scope.get("subprotocols", ()) else None
+    accept = {"type": "websocket.accept", "subprotocol": subprotocol}
+    await send(accept)
+    await farewell(scope, accept, send, error)
+
+
 async def farewell(scope: Scope, last: Message | None, send: Send, error: RequestError) -> None:
     """End the reply with the error. `last` is the latest ASGI message that the client was sent."""
     body = error_body(error)
     if last is None:
-        await error_response(error)(scope, empty_receive, send)
+        await refuse(scope, send, error)
     elif scope["type"] == "http":
         if last["type"] == "http.response.start" or last.get("more_body"):
             await send({"type": "http.response.body", "body": server_sent({"error": body})})

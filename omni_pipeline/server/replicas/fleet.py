@@ -1,4 +1,4 @@
-"""The replicas as the front sees them: which are up, which are taken, and their life on Ray Serve."""
+"""The replicas as the front sees them: which are up, how full each is, and their life on Ray Serve."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import ray
 from prometheus_client import Gauge
@@ -18,12 +18,13 @@ from ray import serve
 from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import format_cpus
 from omni_pipeline.server.errors import RequestError
-from omni_pipeline.server.host import Host
+from omni_pipeline.server.metrics import Metrics
 from omni_pipeline.server.replicas.binding import Allotment, allot
 from omni_pipeline.server.replicas.replica import Replica, Status
+from omni_pipeline.server.seats import HANDOVER_S, QueueLimits
+from omni_pipeline.server.service import Service
 from omni_pipeline.settings import Settings
 
-_HANDOVER_S = 0.3  # a client that hangs up and calls again may be quicker than its own goodbye
 _RETRY_S = 1
 _CLOSE_S = 20
 _CARDS: dict[str, dict[str, Any]] = {"GPU": {"num_gpus": 1}, "NPU": {"resources": {"NPU": 1}}}
@@ -38,23 +39,28 @@ class Slot:
     allotment: Allotment
     handle: Any = None
     status: Status = field(default_factory=Status)
-    holders: set[str] = field(default_factory=set)  # its connection, and for a moment the idle one that gives way
+    connections: dict[str, bool] = field(default_factory=dict)  # by key: whether it is a socket, which may last
     has_loaded: bool = False
 
     @property
     def up(self) -> bool:
         return self.status.description is not None
 
+    @property
+    def load(self) -> int:
+        """Its connections that have a seat or want one."""
+        return max(len(self.connections) - self.status.idle, 0)
 
-def _no_engine() -> NoReturn:
-    raise AssertionError("the front loads no engine")
+    @property
+    def sockets(self) -> int:
+        return sum(self.connections.values()) - self.status.idle
 
 
-class Fleet(Host):
-    """Stands where the host does in the front's own application, which gets the clients that no replica can take."""
+class Fleet(Service):
+    """It only spreads the clients. Each replica admits, queues or refuses its own, as a single server does."""
 
-    def __init__(self, settings: Settings, count: int, port: int, *, own_ray: bool) -> None:
-        super().__init__(_no_engine)
+    def __init__(self, settings: Settings, limits: QueueLimits, count: int, port: int, *, own_ray: bool) -> None:
+        super().__init__(Metrics())
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         machines = [(node["NodeManagerAddress"], node["Resources"]) for node in nodes if node["Alive"]]
         # Serve's applications outlive a front that is killed. By these names the next one replaces them.
@@ -63,40 +69,38 @@ class Fleet(Host):
         paths = {name: value.absolute() for name, value in settings if isinstance(value, Path)}
         self._settings = settings.changed(paths)
         self._own_ray = own_ray
-        self.metrics.active.set_function(lambda: sum(bool(slot.holders) for slot in self.slots))
+        self._limits = limits
+        self._task: asyncio.Task[None] | None = None
+        self.metrics.seats.set_function(lambda: settings.conversations * sum(slot.up for slot in self.slots))
+        self.metrics.active.set_function(lambda: sum(slot.status.taken for slot in self.slots))
+        self.metrics.waiting.set_function(lambda: sum(slot.status.waiting for slot in self.slots))
         up = Gauge("omni_replicas_ready", "Replicas that are loaded and alive", registry=self.metrics.registry)
         up.set_function(lambda: sum(slot.up for slot in self.slots))
 
     def open(self) -> None:
         self._task = asyncio.create_task(self._run())
 
-    async def take(self, key: str) -> Slot | None:
-        """A free replica, or else one whose client has long been idle. Waits out the first load."""
-        await self._settled.wait()
-        deadline = time.monotonic() + _HANDOVER_S
-        while self.state == "ok" and time.monotonic() < deadline:
-            usable = [slot for slot in self.slots if slot.up and len(slot.holders) <= int(slot.status.idle)]
-            if slot := min(usable, key=lambda each: len(each.holders), default=None):
-                slot.holders.add(key)
-                return slot
+    async def choose(self, key: str, *, is_socket: bool) -> Slot:
+        """The replica with most room. A request that must queue avoids those whose every seat may last a whole call."""
+        seats = self._settings.conversations
+        deadline = time.monotonic() + HANDOVER_S
+        while True:
+            running = await self.running()
+            slot = min(running, key=lambda each: each.load)
+            if slot.load < seats or time.monotonic() >= deadline:
+                break
             await asyncio.sleep(0.02)
-        return None
+        if slot.load >= seats and not is_socket:
+            slot = min(running, key=lambda each: (each.sockets >= seats, each.load))
+        slot.connections[key] = is_socket
+        return slot
 
     async def running(self) -> list[Slot]:
-        await self._settled.wait()
-        return [slot for slot in self.slots if slot.up]
-
-    async def ready(self) -> NoReturn:
-        """Say why there is no replica. Only a request that found none gets here."""
-        await self._settled.wait()
-        if self.failure or self.state == "stopping":
-            raise RequestError(503, str(self.failure or "the server is stopping"))
-        down = sum(not slot.up for slot in self.slots)
-        self.metrics.refused.inc()
-        if down == len(self.slots):
+        """The replicas that are up, of which there is at least one. It waits out the first load."""
+        if self.state == "checking":
             raise RequestError(503, "every replica is restarting; try again later")
-        restarting = f" or restarting ({down})" if down else ""
-        raise RequestError(409, f"all {len(self.slots)} replicas are busy{restarting}; try again later")
+        await self.ready()
+        return [slot for slot in self.slots if slot.up]
 
     async def close(self) -> None:
         self.stop()
@@ -112,7 +116,7 @@ class Fleet(Host):
             await asyncio.to_thread(self._deploy)
             await asyncio.gather(*map(self._watch, self.slots))
         except Exception as error:
-            self._die(error)
+            self.die(error)
 
     def _deploy(self) -> None:
         # No proxy and no route: a replica can be reached through this process alone, and so through its guard.
@@ -126,13 +130,13 @@ class Fleet(Host):
             deployment = serve.deployment(
                 Replica,
                 ray_actor_options={"num_cpus": 0, **place},
-                max_ongoing_requests=1000,  # calls, of which one conversation makes many
+                max_ongoing_requests=10_000,  # calls, of which one conversation makes many
                 health_check_period_s=1,
                 graceful_shutdown_wait_loop_s=0.2,
                 graceful_shutdown_timeout_s=1,
                 logging_config=quiet,
             )
-            application = deployment.bind(self._settings, allotment)
+            application = deployment.bind(self._settings, self._limits, allotment)
             targets.append(serve.RunTarget(application, slot.name, route_prefix=None))
         for slot, handle in zip(self.slots, serve.run_many(targets), strict=True):
             slot.handle = handle
@@ -157,6 +161,7 @@ class Fleet(Host):
         name = f"replica {self.slots.index(slot)} ({status.process})"
         before = slot.status
         slot.status = status
+        self.metrics.refused.inc(max(status.refused - before.refused, 0))
         if status.failure and not slot.has_loaded:  # most likely the settings' fault, which no restart mends
             raise OmniError(f"{name}: {status.failure}")
         if status.failure and status != before:
@@ -165,6 +170,7 @@ class Fleet(Host):
             slot.has_loaded = True
             llm = status.description["stages"]["llm"]
             cpus = f", CPUs {format_cpus(llm['cpus'])}" if llm["cpus"] else ""
-            _log.info("%s is ready: %s on %s%s", name, status.description["engine"], llm["device"], cpus)
+            engine = status.description["engine"]
+            _log.info("%s is ready: %s on %s%s; %s", name, engine, llm["device"], cpus, status.seats)
         if self.state in ("ok", "checking") or (self.state == "loading" and all(s.has_loaded for s in self.slots)):
-            self._settle("ok" if any(each.up for each in self.slots) else "checking")
+            self.enter("ok" if any(each.up for each in self.slots) else "checking")

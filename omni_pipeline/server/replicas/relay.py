@@ -14,9 +14,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
 from omni_pipeline.server.access import Access, Guard
-from omni_pipeline.server.app import create_app
-from omni_pipeline.server.errors import RequestError, error_response
-from omni_pipeline.server.replicas.farewell import farewell
+from omni_pipeline.server.app import bare_app
+from omni_pipeline.server.errors import RequestError
+from omni_pipeline.server.replicas.farewell import farewell, refuse
 from omni_pipeline.server.replicas.fleet import Fleet, Slot
 from omni_pipeline.server.wire import SEND_S
 
@@ -26,14 +26,14 @@ _PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "root_pat
 
 
 def front_app(fleet: Fleet, access: Access) -> FastAPI:
-    app = create_app(fleet, access, files=False)
+    app = bare_app(fleet)
     app.add_middleware(Front, fleet=fleet)
     app.add_middleware(Guard, access=access)  # the last one added is the first to see a client
     return app
 
 
 class Front:
-    """Routes clients to replicas. The rest goes to `app`: the page, health, and each protocol's refusals."""
+    """Routes clients to replicas. The rest goes to `app`: the page, health and metrics."""
 
     def __init__(self, app: ASGIApp, fleet: Fleet) -> None:
         self._app = app
@@ -51,31 +51,30 @@ class Front:
             if not await self._route(scope, relay):
                 await self._app(scope, relay.replay, send)
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            await refuse(scope, send, error)
         except ClientDisconnect:
             pass
 
     async def _route(self, scope: Scope, relay: Relay) -> bool:
         path = scope["path"]
         if (scope["type"], path) in _CONVERSATIONS:
-            slot = await self._fleet.take(relay.key)
-            return slot is not None and await relay.run(slot)
+            return await relay.run(await self._fleet.choose(relay.key, is_socket=scope["type"] == "websocket"))
         if scope["type"] != "http":
             return False
         if path.startswith("/v1/stream/"):
             raise RequestError(404, "/v1/stream/* is served by a single process only: start it without --replicas")
         if path.startswith("/v1/models"):
             running = await self._fleet.running()
-            return bool(running) and await relay.run(running[0])
+            return await relay.run(running[0])
         if path.startswith("/sessions/"):
             for slot in await self._fleet.running():
-                if slot.holders and await relay.run(slot, unless=404):
+                if slot.connections and await relay.run(slot, unless=404):
                     return True
         if path == "/metrics" and (number := HTTPConnection(scope).query_params.get("replica")) is not None:
-            slot = {str(index): each for index, each in enumerate(self._fleet.slots)}.get(number)
-            if slot is None or not slot.up:
-                raise RequestError(503 if slot else 404, f"replica {number} is not running")
-            return await relay.run(slot)
+            named = {str(index): each for index, each in enumerate(self._fleet.slots)}.get(number)
+            if named is None or not named.up:
+                raise RequestError(503 if named else 404, f"replica {number} is not running")
+            return await relay.run(named)
         return False
 
 
@@ -114,7 +113,7 @@ class Relay:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            slot.holders.discard(self.key)
+            slot.connections.pop(self.key, None)
         return True
 
     async def _down(self, slot: Slot, connected: asyncio.Event, unless: int) -> bool:
@@ -141,7 +140,7 @@ class Relay:
             message = await self._receive()
             await slot.handle.deliver.remote(self.key, message)
             if message["type"].endswith(".disconnect"):
-                await asyncio.sleep(SEND_S)  # the replica lets go of its engine, and then `_down` ends
+                await asyncio.sleep(SEND_S)  # the replica frees the seat, and then `_down` ends
                 return True
 
     async def _lost(self, slot: Slot) -> bool:

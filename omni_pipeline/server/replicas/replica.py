@@ -11,13 +11,15 @@ from typing import Any
 
 from starlette.types import Message, Scope
 
-from omni_pipeline.engine.engine import open_engine
+from omni_pipeline.engine.engine import Engine, open_engine
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.app import create_app
 from omni_pipeline.server.errors import message_of
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.replicas.binding import Allotment, settle_in
 from omni_pipeline.server.replicas.cluster import confine_replica
+from omni_pipeline.server.seating import describe_seats
+from omni_pipeline.server.seats import QueueLimits
 from omni_pipeline.settings import Settings
 
 _LOOK_S = 0.1
@@ -28,14 +30,25 @@ _QUEUE = 8  # messages, each way
 class Status:
     process: str = ""  # its machine and id
     description: dict[str, Any] | None = None  # of the engine, while that is loaded and alive
-    idle: bool = False  # its client has been silent for so long that another may take over
     failure: str = ""
+    seats: str = ""  # their number and cost, in words
+    taken: int = 0  # seats
+    waiting: int = 0  # requests
+    idle: int = 0  # connections that need no seat, or would give theirs up
+    refused: int = 0  # clients, since it started
 
 
 class Replica:
-    async def __init__(self, settings: Settings, allotment: Allotment) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, limits: QueueLimits, allotment: Allotment) -> None:  # type: ignore[misc]
         confine_replica()
-        self._host = Host(lambda: open_engine(settle_in(allotment, settings)))
+        self._seats = ""
+
+        def load() -> Engine:
+            engine = open_engine(settle_in(allotment, settings))
+            self._seats = describe_seats(engine.settings)
+            return engine
+
+        self._host = Host(load, limits)
         self._app = create_app(self._host, Access(), files=False)  # the front has checked the client
         self._inboxes: dict[str, asyncio.Queue[Message]] = {}
         self._reported = False
@@ -52,8 +65,16 @@ class Replica:
         last = None
         process = f"process {os.getpid()} on {socket.gethostname()}"
         while not host.failure:
-            description = None if host.state == "loading" else host.description
-            status = Status(process, description, bool(host.lease and host.lease.expired))
+            queued = host.seats.queued
+            status = Status(
+                process,
+                None if host.state == "loading" else host.description,
+                seats=self._seats,
+                taken=len(host.seats.holders),
+                waiting=len(queued),
+                idle=sum(lease.expired if lease.seated else lease not in queued for lease in host.leases.values()),
+                refused=host.seats.refused,
+            )
             if status != last:
                 yield status
             last = status

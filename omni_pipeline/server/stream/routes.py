@@ -14,7 +14,8 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.errors import RequestError, error_body, message_of, status_of
-from omni_pipeline.server.host import Host, Lease
+from omni_pipeline.server.host import Host
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.stream.output_dir import OutputDir
 from omni_pipeline.server.stream.requests import Decode, OmniInit, Prefill, Reset, SessionConfig, Setup, Unit
 from omni_pipeline.server.stream.talk import Talk
@@ -54,7 +55,7 @@ class _Client:
             raise OmniError("media_type is required: 1 for sound, 2 for sound and pictures")
         async with self._turn:
             if self._talk and self._talk.decoding and not self._talk.interrupted:
-                raise RequestError(409, "the server holds one conversation at a time, and another client is decoding")
+                raise RequestError(409, "/v1/stream holds one conversation at a time, and another client is decoding")
             output = OutputDir(Path(body.output_dir), self._access)
             setup = await asyncio.to_thread(Setup().changed, body, self._access)
             await asyncio.to_thread(output.check)
@@ -106,7 +107,7 @@ class _Client:
         async with self._turn:
             talk = self._running()
             if talk.decoding:
-                raise RequestError(409, "a decode is running: the server holds one conversation at a time")
+                raise RequestError(409, "a decode is running: /v1/stream holds one conversation at a time")
             if not self._unit:
                 raise OmniError("there is nothing to decode: send a prefill first")
             if not self._setup.duplex and 0 <= body.round_idx <= talk.last_number:
@@ -136,14 +137,14 @@ class _Client:
 
     async def _restart(self, setup: Setup, output: OutputDir) -> None:
         if not hasattr(self, "_lease") or self._lease.closed.is_set():
-            self._lease = await self._host.claim(IDLE_S)
+            self._lease = await self._host.lease(IDLE_S)
         self._lease.renew()
         if self._talk:
             await self._talk.close()
         try:
             live = await self._lease.begin(setup.options(), chat=not setup.duplex)
         except OmniError:
-            self._lease.close()
+            self._lease.close("start_failed")
             raise
         self._talk = Talk(live, output)
         self._setup = setup

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from functools import partial
 
 from pydantic import Field
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -12,7 +13,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omni_pipeline import OmniError
 from omni_pipeline.events import Floats
 from omni_pipeline.server.errors import RequestError, status_of
-from omni_pipeline.server.host import Host, Lease
+from omni_pipeline.server.host import Host
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.openai.common import read_pcm
 from omni_pipeline.server.openai.realtime.config import Detection, RealtimeConfig, Wishes
 from omni_pipeline.server.openai.realtime.items import Content, Item, Items, NewItem, require
@@ -52,8 +54,9 @@ async def serve_realtime(host: Host, websocket: WebSocket) -> None:
     await websocket.accept("realtime" if "realtime" in websocket.scope.get("subprotocols", ()) else None)
     socket = RealtimeSocket(websocket)
     try:
-        with closing(await host.claim(IDLE_S)) as lease:
-            connection = Connection(socket, lease, await asyncio.to_thread(Listener))
+        with closing(await host.lease(IDLE_S)) as lease:
+            await lease.take_seat()
+            connection = Connection(socket, lease, await lease.in_thread(Listener))
             await until_closed(lease.closed, connection.listen(), connection.respond())
         raise RequestError(503, f"the session was closed ({host.failure or lease.reason})")
     except WebSocketDisconnect:
@@ -122,7 +125,7 @@ class Connection:
         require(self._lease.engine, "sound")
         pcm = read_pcm(parse(Append, event).audio, "audio")
         detection = self._config.detection
-        for ms, sound in await asyncio.to_thread(self._listener.add, pcm, detect=detection is not None):
+        for ms, sound in await self._lease.in_thread(partial(self._listener.add, pcm, detect=detection is not None)):
             assert detection
             if sound is None:
                 await self._socket.send("input_audio_buffer.speech_started", audio_start_ms=ms, item_id=self._speech_id)
@@ -149,7 +152,7 @@ class Connection:
 
     async def _create(self, event: Json) -> None:
         create = parse(Create, event)
-        item = await asyncio.to_thread(create.item.read, self._lease.engine)
+        item = await self._lease.in_thread(partial(create.item.read, self._lease.engine))
         self._items.add(item, create.previous_item_id)
         await self._announce(item)
 

@@ -8,7 +8,7 @@ from typing import Any
 from omni_pipeline import ContextError, Finished, Heard, Message, OmniError, Options, Speech, Text
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.server.errors import status_of
-from omni_pipeline.server.host import Lease
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.live import Live
 from omni_pipeline.server.openai.common import PCM_RATE, error_object, write_sound
 from omni_pipeline.server.openai.realtime.config import RealtimeConfig
