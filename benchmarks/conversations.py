@@ -18,48 +18,68 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import fmean
+from unittest.mock import patch
 
 import numpy as np
 from against_peer import write_input
 from harness import RATE, Figures, interleave, median_of, ratio_of, run_duplex
 
-from omni_pipeline import Conversation, Frame, Options, Settings, Speech, open_engine
+from omni_pipeline import Conversation, Engine, Frame, Options, Settings, Speech, open_engine
 from omni_pipeline.llm.decoder import Feed
 from omni_pipeline.runtime import worker
 from omni_pipeline.runtime.batch import Call, answer_calls
+from omni_pipeline.runtime.task import Task
 
 SPEAKING_FRAMES = 4
 RATE_ROW, MEMORY_ROW = "speech s / 1000 s", "peak MB"
 
 
-def converse(conversation: Conversation) -> float:
+def converse(conversation: Conversation, frames: int) -> float:
     """Return the seconds of speech."""
     with conversation:
-        conversation.play([Frame(np.zeros(SPEAKING_FRAMES * RATE, np.float32))], 0, finish_reply=False)
+        conversation.play([Frame(np.zeros(frames * RATE, np.float32))], 0, finish_reply=False)
         return sum(len(event.samples) / event.rate for event in conversation.events() if isinstance(event, Speech))
 
 
-def measure(settings: Settings) -> Figures:
-    """The rate of speech, the memory, and each batched module's milliseconds for a second of speech."""
-    spent: defaultdict[str, float] = defaultdict(float)
+def speech_rate(engine: Engine, frames: int) -> float:
+    """Seconds of speech in 1000 s, with every seat taken."""
+    seats = engine.settings.conversations
+    conversations = [engine.start(options=Options(settings={"seed": seed})) for seed in range(seats)]
+    began = time.perf_counter()
+    with ThreadPoolExecutor(seats) as pool:
+        speech_s = sum(pool.map(partial(converse, frames=frames), conversations))
+    return 1000 * speech_s / (time.perf_counter() - began)
+
+
+def step_costs(engine: Engine) -> Figures:
+    """Milliseconds for one conversation's share of each kind of step, with one module computing at a time."""
+    spent: defaultdict[str, list[float]] = defaultdict(list)
+    cpus = threading.Lock()
+    advance = Task.advance
 
     def timed(calls: Sequence[Call]) -> None:
         name = threading.current_thread().name.removeprefix("omni-")
         if name == "llm":
             name = "decode" if all(isinstance(call.item, Feed) and call.item.hidden for call in calls) else "prefill"
-        began = time.perf_counter()
-        answer_calls(calls)
-        spent[f"{name} ms"] += 1000 * (time.perf_counter() - began)
+        with cpus:
+            began = time.perf_counter()
+            answer_calls(calls)
+            spent[f"{name} ms"] += [1000 * (time.perf_counter() - began) / len(calls)] * len(calls)
 
-    with open_engine(settings) as engine, ThreadPoolExecutor(settings.conversations) as pool:
-        seeds = range(settings.conversations)
-        conversations = [engine.start(options=Options(settings={"seed": seed})) for seed in seeds]
-        setattr(worker, "answer_calls", timed)  # noqa: B010 - mypy takes it for a private name
-        began = time.perf_counter()
-        speech_s = sum(pool.map(converse, conversations))
-        rate = 1000 * speech_s / (time.perf_counter() - began)
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    return {RATE_ROW: rate, MEMORY_ROW: peak_mb} | {name: ms / speech_s for name, ms in spent.items()}
+    def in_turn(task: Task) -> Call | None:
+        with cpus:
+            return advance(task)
+
+    with patch.object(worker, "answer_calls", timed), patch.object(Task, "advance", in_turn):
+        speech_rate(engine, frames=1)
+    return {name: fmean(costs) for name, costs in spent.items()}
+
+
+def measure(settings: Settings) -> Figures:
+    with open_engine(settings) as engine:
+        figures = {RATE_ROW: speech_rate(engine, SPEAKING_FRAMES)} | step_costs(engine)
+    return figures | {MEMORY_ROW: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
 
 
 def in_new_process(settings: Settings) -> Figures:
@@ -100,7 +120,7 @@ def main() -> None:
     runs = interleave(ways, args.rounds)
     print(f"{'':18}{'1':>8}{args.conversations:8}   many / one (range)")
     for row in runs["one"][0]:
-        medians = f"{median_of(row, runs['one']):8.0f}{median_of(row, runs['many']):8.0f}"
+        medians = f"{median_of(row, runs['one']):8.1f}{median_of(row, runs['many']):8.1f}"
         print(f"{row:18}{medians}   {ratio_of(row, runs['many'], runs['one'])}")
     for row in (RATE_ROW, MEMORY_ROW) if args.peer else ():
         ratios = [f"{name} / peer {ratio_of(row, runs[name], runs['peer'])}" for name in ("one", "many")]
