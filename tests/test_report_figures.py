@@ -152,6 +152,7 @@ def blocked(report):
         (changed(own_report(flow=900), {"omni_pipeline.unused_card": "npu"}), "flow", "stages.flow.device=npu"),
         (changed(own_report(flow=900), {f"{FLOW}.threads": 8}), "flow", "omni-pipeline tune"),
         (changed(own_report(flow=900), {"omni_pipeline.host.cpu_quota": 4}), "flow", "omni-pipeline tune"),
+        (own_report(flow=1500, tts=1200), "flow", "omni-pipeline tune"),
         (changed(own_report(vpm=1100), {"omni_pipeline.host.cpus": 4}), "vpm", "vision=false"),
         (changed(own_report(llm=900), {f"{LLM}.device": "npu:0"}), "llm", "flash_attention=true"),
         (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from pathlib import PurePath
 from typing import Literal, NamedTuple
@@ -93,7 +94,7 @@ def _next_step(analysis: Analysis, stage: str, pace: Pace) -> Step:
     if _llm_waits_for_tts(analysis):
         return _set(f"stages.tts.queue={DEEP_QUEUE}", "try_queue")
     on_cpu = report.part("stages")[stage]["device"] == "cpu"
-    if step := _for_cpu(report, stage) if on_cpu else _for_card(report, stage):
+    if step := _for_cpu(analysis, stage) if on_cpu else _for_card(report, stage):
         return step
     if pace == "keeps_up":  # so nothing is worth a loss of quality
         return Step("try_nothing")
@@ -122,7 +123,8 @@ def _llm_waits_for_tts(analysis: Analysis) -> bool:
     return depth < DEEP_QUEUE and (llm.blocked_ms or 0) > _BLOCKED_SHARE * llm.compute_ms
 
 
-def _for_cpu(report: Report, name: str) -> Step | None:
+def _for_cpu(analysis: Analysis, name: str) -> Step | None:
+    report = analysis.report
     stages = report.part("stages")
     host = report.part("host")
     threads = stages[name]["threads"]
@@ -137,9 +139,21 @@ def _for_cpu(report: Report, name: str) -> Step | None:
             return _set(f"stages.{name}.device={device}", "try_device")
         if card := report.own.get("unused_card"):
             return _set(f"stages.{name}.device={card}", "try_accelerator")
-    if more > threads:
+    if more > threads and _has_idle_cpus(analysis, name):
         return _set(f"stages.{name}.threads={more}", "try_more_threads")
     return None
+
+
+def _has_idle_cpus(analysis: Analysis, name: str) -> bool:
+    """Whether any CPU time is left beside this stage's threads and the other stages' work."""
+    host = analysis.report.part("host")
+    busy = 0.0
+    for other, place in analysis.report.part("stages").items():
+        if place["device"] == "cpu" and other in analysis.stages:
+            share = 1 if other == name else min(analysis.stages[other].load, 1)
+            busy += share * place["threads"]
+    cpus: float = min(host.get(key) or math.inf for key in ("cpus", "cpu_quota"))
+    return busy < cpus
 
 
 def _for_card(report: Report, name: str) -> Step | None:
