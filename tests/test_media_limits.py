@@ -120,10 +120,12 @@ def test_the_stated_length(tmp_path, name, options):
         stated_seconds(path, 6)
 
 
-def test_a_silent_start_does_not_make_a_file_seem_longer(tmp_path):
+@pytest.mark.parametrize("copies", [1, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_silent_start_does_not_make_a_file_seem_longer(tmp_path, copies):
     silent, loud = (write_recording(tmp_path / "a.aac", [Voice(hz, [(0, 10)])]).read_bytes() for hz in (0, 400))
-    (tmp_path / "a.aac").write_bytes(silent + loud)
-    assert stated_seconds(tmp_path / "a.aac", 30) == pytest.approx(20, abs=PADDING_S)
+    (tmp_path / "a.aac").write_bytes(silent + loud * copies)
+    seconds = 10 * (1 + copies)
+    assert stated_seconds(tmp_path / "a.aac", 1.2 * seconds) == pytest.approx(seconds, rel=0.02)
 
 
 def photo(path):

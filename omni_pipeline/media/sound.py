@@ -18,6 +18,7 @@ from omni_pipeline.media.source import Source
 from omni_pipeline.media.track import Track
 
 _INVERTED = -0.5  # correlation with an earlier channel
+_ROUNDING_S = 1e-9
 
 
 class SoundTrack:
@@ -46,7 +47,7 @@ def mixed_seconds(tracks: Sequence[Track], rate: int, longest_s: float, name: ob
 
 def _within(track: Track, longest_s: float, name: object) -> Iterator[Floats]:
     for block in track:
-        if track.seconds > longest_s:
+        if track.seconds > longest_s + _ROUNDING_S:
             check_length(track.seconds - track.padding_s, longest_s, name)
         yield block
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import TYPE_CHECKING, cast
 
 import av
@@ -40,10 +39,10 @@ class Track:
         self.damaged = False
 
     @property
-    def seconds(self) -> Fraction:
-        """How far it has been decoded. Exact: summed as floats, the blocks of one second can come to more than 1."""
-        before = Fraction(self._run_start, self._rate)
-        return before + Fraction(self._run.taken, self._run.rate) if self._run else before
+    def seconds(self) -> float:
+        """How far it has been decoded. From counts of samples: a sum of each block's seconds would drift."""
+        before = self._run_start / self._rate
+        return before + self._run.taken / self._run.rate if self._run else before
 
     @property
     def padding_s(self) -> float:
@@ -90,8 +89,7 @@ class Track:
             yield from (frame for frame in frames if frame.samples)
 
     def _silence_until(self, second: float, jitter_s: float) -> Iterator[Floats]:
-        run_s = self._run.taken / self._run.rate if self._run else 0
-        if second <= self._run_start / self._rate + run_s + jitter_s:
+        if second <= self.seconds + jitter_s:
             return
         yield from self._end_run()
         while (missing := min(round(second * self._rate) - self._run_start, self._rate)) > 0:
@@ -107,7 +105,7 @@ class Track:
     def _checked(self, block: Floats) -> Floats:
         peak = np.abs(block).max()
         if not np.isfinite(peak):
-            raise self._source.error(f"it holds NaN or infinite samples, near {float(self.seconds):.1f} s")
+            raise self._source.error(f"it holds NaN or infinite samples, near {self.seconds:.1f} s")
         if peak > _LOUDEST_SAMPLE:
             raise self._source.error("its float samples lie far outside -1 to 1; scale them first")
         return block
