@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Chat(Session):
                 raise OmniError(f"{name} should be a whole number from {least} up, not {count!r}")
         if thinking:
             self._require("thinking")
-        contents = tuple((message.role, self._content(message)) for message in messages)
+        contents = tuple((message.role, self._content(message, self._settings.max_slices)) for message in messages)
         self._start_clock()
         request = Request(
             messages=contents,
@@ -54,21 +54,35 @@ class Chat(Session):
         self._run.push(request, request.turn + 1)
         return request.turn
 
+    def check(
+        self,
+        messages: Sequence[Message],
+        settings: Mapping[str, object] | None = None,
+        *,
+        max_tokens: int | None = None,
+    ) -> None:
+        """As `Conversation.check`, for a request."""
+        chosen = self._changed(settings or {})
+        contents = tuple((message.role, self._content(message, chosen.max_slices)) for message in messages)
+        self._require_room(
+            Request(messages=contents, turn=0, settings=chosen, cut=lambda: False, max_tokens=max_tokens)
+        )
+
     def end(self) -> None:
         """There are no more requests. The replies are finished, and then `events` ends."""
         self._run.end()
 
-    def _content(self, message: Message) -> tuple[Part, ...]:
+    def _content(self, message: Message, max_slices: int) -> tuple[Part, ...]:
         if message.role not in _ROLES:
             raise OmniError(f"a message's role should be {', '.join(_ROLES)}, not {message.role!r}")
         items = message.content if isinstance(message.content, list | tuple) else [message.content]
-        parts = tuple(part for item in items for part in self._parts(item))
+        parts = tuple(part for item in items for part in self._parts(item, max_slices))
         for part in parts:
             if not isinstance(part, str):
                 self._require("sound" if isinstance(part, Clip) else "pictures")
         return parts
 
-    def _parts(self, item: object) -> Iterator[Part]:
+    def _parts(self, item: object, max_slices: int) -> Iterator[Part]:
         """Arrays are copied, since the stages read them after `ask` has returned."""
         if isinstance(item, str):
             yield item
@@ -82,7 +96,7 @@ class Chat(Session):
         elif not isinstance(item, np.ndarray):
             raise OmniError(f"a message holds text, sound, pictures and frames, not {type(item).__name__}")
         elif item.ndim > 2:
-            yield Still(check_picture(item).copy(), self._settings.max_slices)
+            yield Still(check_picture(item).copy(), max_slices)
         elif len(check_sound(item, "a message's sound")):
             yield Clip(np.pad(item.astype(np.float32), (0, max(_SHORTEST_CLIP - len(item), 0))))
         else:

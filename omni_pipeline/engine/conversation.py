@@ -38,15 +38,20 @@ class Conversation(Session):
 
         `live` input is dropped instead, pictures first, when the engine is `max_lag` seconds behind real time.
         """
-        if frame.pictures and "pictures" not in self._recipe.abilities:
-            raise OmniError(f"this {self._recipe.name} engine has no vision, so it cannot take pictures")
-        if frame.text:
-            self._require("typing")
+        self._require_abilities(frame)
         for whole in self._framer.add(frame):
             if live and self._settings.max_lag:
                 self._send_live(whole)
             else:
                 self._send(whole)
+
+    def check(self, frame: Frame, settings: Mapping[str, object] | None = None) -> None:
+        """Refuse now a frame that would end the conversation, because it can never fit the context.
+
+        `settings` are those that `change` will be given before it.
+        """
+        self._require_abilities(frame)
+        self._require_room(Step(**vars(frame), settings=self._changed(settings or {}), cut=lambda: False))
 
     def end(self, finish_reply: bool = True) -> None:
         """There is no more input. A reply under way is finished on silence, unless `finish_reply` is false."""
@@ -87,6 +92,12 @@ class Conversation(Session):
         if "force_listen_count" in settings:
             until = self._run.inputs - self._dropped + self._settings.force_listen_count
             self._settings = self._settings.changed({"force_listen_count": until})
+
+    def _require_abilities(self, frame: Frame) -> None:
+        if frame.pictures and "pictures" not in self._recipe.abilities:
+            raise OmniError(f"this {self._recipe.name} engine has no vision, so it cannot take pictures")
+        if frame.text:
+            self._require("typing")
 
     def _finish_reply(self) -> None:
         silence = Frame(np.zeros(self._recipe.frame_samples, np.float32))

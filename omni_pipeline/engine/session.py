@@ -12,6 +12,7 @@ from omni_pipeline.recipes.recipe import Recipe
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.stage import Event
 from omni_pipeline.runtime.timeline import Observer
+from omni_pipeline.settings import Settings
 from omni_pipeline.settings.changes import changed
 
 
@@ -37,7 +38,7 @@ class Session:
 
     def change(self, settings: Mapping[str, object]) -> None:
         """Use other settings, by dotted name, for the input from now on. The context is kept."""
-        chosen = changed(self._settings, settings, self._CHANGEABLE)
+        chosen = self._changed(settings)
         if chosen.speech and "speech" not in self._recipe.abilities:
             raise OmniError(f"this {self._recipe.name} engine was opened without speech")
         self._settings = chosen
@@ -60,9 +61,17 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _changed(self, settings: Mapping[str, object]) -> Settings:
+        return changed(self._settings, settings, self._CHANGEABLE)
+
     def _require(self, ability: str) -> None:
         if ability not in self._recipe.abilities:
             raise OmniError(f"this {self._recipe.name} engine does not support {ability}")
+
+    def _require_room(self, item: object) -> None:
+        positions = 0
+        for node in self._recipe.nodes:
+            positions = self._run.stages[node.name].count_positions(item, positions)
 
     def _start_clock(self) -> None:
         if not self._run.inputs:

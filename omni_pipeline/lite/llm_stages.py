@@ -50,6 +50,9 @@ class RequestStage(Stage):
     def __init__(self, cache: PrefixCache, layout: ChatMl) -> None:
         self._history = History(cache, layout)
 
+    def count_positions(self, item: Request, before: int) -> int:
+        return self._history.count_positions(item, before)
+
     def process(self, request: Opening | Request) -> Iterator[object]:
         if isinstance(request, Opening):
             return

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Sequence
 
 from omni_pipeline.errors import ContextError
 from omni_pipeline.events import Finished
-from omni_pipeline.inputs import Request
+from omni_pipeline.inputs import Clip, Request, Still
 from omni_pipeline.llm.decoder import Output, Position
-from omni_pipeline.llm.layout import Entry, Layout
+from omni_pipeline.llm.layout import Entry, Layout, text_entries
 from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.llm.writer import Writer
 from omni_pipeline.runtime.stage import Drain, Lap
 
 _LONGEST_TOKEN = 256  # characters. Text that cannot fit even so is refused without being tokenized
 _ROOM_FOR_REPLY = 512  # what old rounds make way for when no max_tokens is given
+_CLIP_MARKUP = 3  # the most tokens that a layout puts around a clip's embeddings
+_STILL_MARKUP = 16
 
 
 def check_fit(least: int, context: int) -> None:
@@ -55,6 +57,15 @@ class History:
             thought_tokens=writer.thought_tokens,
         )
 
+    def count_positions(self, request: Request, embeddings: int) -> int:
+        """What the request takes once every older round has left. It is refused if even that does not fit."""
+        clips = sum(isinstance(part, Clip) for part in request.parts())
+        stills = sum(isinstance(part, Still) for part in request.parts())
+        prompt = self._layout.prompt([*self._system, *text_entries(request)], request)
+        count = len(prompt) + embeddings + clips * _CLIP_MARKUP + stills * _STILL_MARKUP
+        self._require_room(count, request)
+        return count
+
     def _admit(self, request: Request, entries: list[Entry]) -> list[Position]:
         """Add a round, drop the oldest ones until it fits, and return the prompt."""
         capacity = self._cache.capacity
@@ -70,12 +81,16 @@ class History:
             shorter = self._prompt(request)
             self._cache.slide(prompt, shorter)
             prompt = shorter
-        if len(prompt) + (request.max_tokens or 1) > capacity:
+        self._require_room(len(prompt), request)
+        return prompt
+
+    def _require_room(self, count: int, request: Request) -> None:
+        capacity = self._cache.capacity
+        if count + (request.max_tokens or 1) > capacity:
             reply = f"{request.max_tokens} for the reply" if request.max_tokens else "a reply"
             raise ContextError(
-                f"the prompt's {len(prompt)} tokens and {reply} exceed the context of {capacity}; ask less, or raise -c"
+                f"the prompt's {count} tokens and {reply} exceed the context of {capacity}; ask less, or raise -c"
             )
-        return prompt
 
     def _prompt(self, request: Request) -> list[Position]:
         return self._layout.prompt([entry for each in (self._system, *self.rounds) for entry in each], request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -60,6 +61,13 @@ class VpmStage(Stage):
             seen.append(Seen(tiles, columns))
         yield seen
 
+    def count_positions(self, item: Step | Request, before: int) -> int:
+        tiles = 0
+        for still in self._stills(item):
+            slices = math.prod(self._sight.grid(still.picture, still.max_slices))
+            tiles += 1 if slices == 1 else 1 + slices
+        return before + tiles * (self._sight.queries + 2)  # each stands between two marks
+
     def _stills(self, item: Opening | Step | Request) -> list[Still]:
         if isinstance(item, Opening):
             return []
@@ -108,6 +116,11 @@ class ApmStage(Stage):
         else:
             embeddings = yield from self._reference(item.reference)
             yield Sounds(item, [embeddings])
+
+    def count_positions(self, item: Step | Request, before: int) -> int:
+        if isinstance(item, Step):
+            return before + INPUT_RATE // EMBEDDING_SAMPLES
+        return before + sum(len(part.samples) for part in item.parts() if isinstance(part, Clip)) // EMBEDDING_SAMPLES
 
     def _reference(self, samples: Floats) -> Computing[Floats]:
         key = samples.astype(np.float32).tobytes()

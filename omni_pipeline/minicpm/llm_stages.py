@@ -59,6 +59,9 @@ class DuplexStage(Stage):
                 if source.settings.speech or not isinstance(result, Words):
                     yield result
 
+    def count_positions(self, item: Step, before: int) -> int:
+        return self._dialogue.count_positions(item, before)
+
     def reply_open(self) -> bool:
         return self._dialogue.turn_open
 
@@ -67,6 +70,9 @@ class ChatStage(Stage):
     def __init__(self, cache: PrefixCache, layout: ChatLayout) -> None:
         self._layout = layout
         self._history = History(cache, layout)
+
+    def count_positions(self, item: Request, before: int) -> int:
+        return self._history.count_positions(item, before)
 
     def process(self, sounds: Sounds, pictures: Sequence[Seen] = ()) -> Iterator[object]:
         if not isinstance(sounds.source, Request):

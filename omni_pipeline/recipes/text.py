@@ -80,6 +80,9 @@ class TextStage(Stage):
     def __init__(self, cache: PrefixCache, layout: Layout) -> None:
         self._history = History(cache, layout)
 
+    def count_positions(self, item: Request, before: int) -> int:
+        return self._history.count_positions(item, before)
+
     def process(self, item: Opening | Request) -> Iterator[object]:
         if isinstance(item, Request):
             yield from self._history.answer(item, text_entries(item))

@@ -59,6 +59,13 @@ class Stage:
         """The input has ended: give up whatever is held back."""
         return iter(())
 
+    def count_positions(self, item: Any, before: int) -> int:
+        """The context that an input would take, with that of the earlier stages. Any thread may ask, at any time.
+
+        The stage that has the context raises `ContextError` if the input could never fit it.
+        """
+        return before
+
     def reply_open(self) -> bool:
         """Whether more input would finish a reply. It is asked while the stage is idle."""
         return False
