@@ -9,6 +9,10 @@ class ContextError(OmniError):
     """A request and its reply do not fit the LLM's context."""
 
 
+class TemplateError(OmniError):
+    """The model's chat template refuses the messages. The engine is as well as it was."""
+
+
 class BusyError(OmniError):
     """Every seat of the engine is taken. The same call can succeed once a conversation has ended."""
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 import jinja2
 import jinja2.sandbox
 
-from omni_pipeline.errors import OmniError
+from omni_pipeline.errors import OmniError, TemplateError
 from omni_pipeline.inputs import Request
 from omni_pipeline.llm.decoder import Position
 from omni_pipeline.llm.layout import END_THINK, THINK, Entry, Layout
@@ -58,7 +58,7 @@ class ChatTemplate:
         try:
             return self._template.render(values, add_generation_prompt=True)
         except (jinja2.TemplateError, TypeError) as error:
-            raise OmniError(f"the model's chat template refuses these messages: {error}") from None
+            raise TemplateError(f"the model's chat template refuses these messages: {error}") from None
 
     def _shows(self, role: str, content: object) -> bool:
         """Whether the text reaches the prompt, when a message of `role` has this content."""

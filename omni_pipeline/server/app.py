@@ -22,6 +22,7 @@ from omni_pipeline.server.host import Host
 from omni_pipeline.server.openai.routes import openai_router
 from omni_pipeline.server.service import Service
 from omni_pipeline.server.stream.routes import stream_router
+from omni_pipeline.server.sweeper import Sweeper
 
 _PAGE = Path(__file__).parent / "page"
 # Framed by another site, the page would let that site have the user's clicks.
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
     """The application over one host. `files` adds /v1/stream/*, whose clients share this process's file system."""
     app = bare_app(host)
+    app.add_middleware(Sweeper)
     app.add_middleware(Guard, access=access)
     app.include_router(demo_router(host))
     app.include_router(openai_router(host))

@@ -6,7 +6,7 @@ import logging
 
 from starlette.responses import JSONResponse
 
-from omni_pipeline.errors import BusyError, ContextError, OmniError, StageError
+from omni_pipeline.errors import BusyError, OmniError, StageError, TemplateError
 from omni_pipeline.text import one_line
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found", 409: "conflict"}
@@ -29,11 +29,13 @@ def status_of(error: Exception) -> int:
     if isinstance(error, BusyError):
         return 409
     if isinstance(error, StageError):
-        return 400 if isinstance(error.__cause__, ContextError) else 500
+        return 400 if isinstance(error.__cause__, TemplateError) else 500
     return 400 if isinstance(error, OmniError) else 500
 
 
 def message_of(error: Exception) -> str:
+    if isinstance(error, StageError) and isinstance(error.__cause__, TemplateError):
+        error = error.__cause__
     text = str(error) if isinstance(error, OmniError) else f"{type(error).__name__}: {error}"
     return one_line(text)[:_LONGEST_MESSAGE]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -92,6 +93,8 @@ class Host(Service):
             self.engine = await asyncio.to_thread(self._load)
         except Exception as error:
             return self.die(error)
+        gc.collect()
+        gc.freeze()  # or every later collection would walk all of torch, while live conversations wait
         self.description = self.engine.describe()
         self.seats.count = self.engine.usage()["seats"]
         self.metrics.load.set(time.monotonic() - began)

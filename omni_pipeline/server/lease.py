@@ -16,6 +16,7 @@ from omni_pipeline import BusyError, Options
 from omni_pipeline.errors import StageError
 from omni_pipeline.runtime.watchdog import COMPUTING_S, no_progress
 from omni_pipeline.server.errors import RequestError
+from omni_pipeline.server.intake import Intake
 from omni_pipeline.server.live import Live
 from omni_pipeline.text import one_line
 
@@ -93,6 +94,10 @@ class Lease:
         """Wait or compute on this client's own threads, so that it can hold up no other."""
         self._require_open()
         return asyncio.wrap_future(self._threads.submit(work))
+
+    def intake(self) -> Intake:
+        """For one request's media, whose decoding stops when the session ends."""
+        return Intake(self.engine.settings.context, self.closed.is_set)
 
     async def begin(self, options: Options, *, chat: bool = False) -> Live:
         """End the running conversation and start another."""

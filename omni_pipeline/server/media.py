@@ -11,16 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.events import INPUT_RATE, Floats, Picture
-from omni_pipeline.media.pictures import read_picture
-from omni_pipeline.media.sound import SoundTrack, check_length
+from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.media.length import check_length
+from omni_pipeline.media.sound import SoundTrack
 from omni_pipeline.server.access import MAX_MESSAGE_BYTES
 from omni_pipeline.server.errors import RequestError
 
 LONGEST_STEP_S = 30  # of sound in one duplex input
 LONGEST_MESSAGE_S = 600  # of a sound or a video in a chat message
 MOST_STEP_PICTURES = 16
-MOST_PIXELS = 256_000_000  # of all the pictures in one input
 _LOUDEST_SAMPLE = 64.0
 
 
@@ -58,11 +57,6 @@ def encode_sound(samples: Floats) -> str:
     return base64.b64encode(samples.astype("<f4").tobytes()).decode()
 
 
-def decode_picture(text: str, what: str) -> Picture:
-    with uploaded(text, what) as path:
-        return read_picture(path)
-
-
 @contextmanager
 def uploaded(text: str, what: str) -> Iterator[Path]:
     """An upload as a temporary file, for the readers of `media/`. Their errors call it `what`."""
@@ -73,19 +67,6 @@ def uploaded(text: str, what: str) -> Iterator[Path]:
             yield Path(file.name)
         except OmniError as error:
             raise OmniError(str(error).replace(file.name, what)) from None
-
-
-class PixelBudget:
-    """A limit on the pixels that one input decodes to, since small files can hold huge pictures."""
-
-    def __init__(self) -> None:
-        self._left = MOST_PIXELS
-
-    def take(self, picture: Picture) -> Picture:
-        if picture.size // 3 > self._left:
-            raise RequestError(413, f"one input's pictures may hold {MOST_PIXELS // 10**6} megapixels in all")
-        self._left -= picture.size // 3
-        return picture
 
 
 def _decode(text: str, what: str) -> bytes:

@@ -14,20 +14,28 @@ from fastapi import FastAPI
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import MAX_MESSAGE_BYTES
+from omni_pipeline.server.keepalive import PING_S, WatchedSocket
 from omni_pipeline.server.service import Service
+from omni_pipeline.server.wire import SEND_S
 
 _GOODBYE_S = 0.1  # for `session.closed` to go out
+_UNREAD_MS = 120_000  # after which the kernel drops a connection that takes none of what waits for it
 _DRAIN_S = 1  # for replies under way, once the server stops
 
 
 def listen(address: str, port: int) -> socket.socket:
     """Take the port, before the models load, so that one in use costs no time. A restart can reuse it at once."""
     try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except (OSError, OverflowError) as error:
         number = getattr(error, "errno", None) or 0  # negative for a name that cannot be resolved
         cause = os.strerror(number) if number > 0 else error
         raise OmniError(f"cannot listen on {address} port {port}: {cause}") from None
+    # Each connection inherits these.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
+    return listener
 
 
 async def serve(app: FastAPI, service: Service, listener: socket.socket) -> None:
@@ -39,6 +47,9 @@ async def serve(app: FastAPI, service: Service, listener: socket.socket) -> None
         proxy_headers=False,
         timeout_keep_alive=75,  # longer than clients keep a connection, or they may reuse one as it closes
         timeout_graceful_shutdown=_DRAIN_S,
+        ws=WatchedSocket,
+        ws_ping_interval=PING_S,
+        ws_ping_timeout=SEND_S,
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,  # the CPUs belong to the stages
     )

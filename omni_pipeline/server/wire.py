@@ -19,9 +19,17 @@ from omni_pipeline.settings.loading import Choice, load_settings
 Json = dict[str, Any]
 W = TypeVar("W", bound="Wire")
 
-SEND_S = 20  # a client that takes nothing for this long has gone
+SEND_S = 20  # a client that reads nothing for this long, or is this far behind, is cut off
+STALLED = "stalled"  # the key of the ASGI message that says so
 IDLE_S = 300  # without input, after which a connected client gives way to another
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class SlowClientError(Exception):
+    """It is no `OmniError`, since a session goes on after some of those."""
+
+    def refusal(self) -> RequestError:
+        return RequestError(408, f"the client has not read what it was sent {SEND_S} s ago", reason="slow_client")
 
 
 class Wire(BaseModel):
@@ -107,6 +115,8 @@ async def receive_json(socket: WebSocket, refusal: str) -> tuple[object, int]:
     frame = await socket.receive()
     if frame["type"] == "websocket.disconnect":
         raise WebSocketDisconnect
+    if frame.get(STALLED):
+        raise SlowClientError
     text = frame.get("text") or ""
     try:
         return json.loads(text), len(text)
@@ -118,7 +128,9 @@ async def send_json(socket: WebSocket, event: Json) -> None:
     try:
         async with asyncio.timeout(SEND_S):
             await socket.send_text(json.dumps(event))
-    except (TimeoutError, RuntimeError):
+    except TimeoutError:
+        raise SlowClientError from None
+    except RuntimeError:
         raise WebSocketDisconnect from None
 
 

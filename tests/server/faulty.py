@@ -1,5 +1,6 @@
 """`omni-pipeline`, with faults that files in the working directory switch on: STAGE.raise, .once and .hold."""
 
+import os
 import sys
 import time
 from copy import copy
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from omni_pipeline.commands import main
 from omni_pipeline.runtime.pipeline import Pipeline
+from omni_pipeline.server import wire
 from omni_pipeline.server.demo import socket
 
 
@@ -42,4 +44,5 @@ def faulty_stage(name, new_stage, *arguments):
 if __name__ == "__main__":
     Pipeline.open = open_with_faults
     socket.MAX_BACKLOG_BYTES = 4 * 2**20
+    wire.SEND_S = int(os.environ.get("PATIENCE_S", wire.SEND_S))
     sys.exit(main())

@@ -11,7 +11,6 @@ import psutil
 import pytest
 from helpers import loud, quiet
 from serving import Server, events_of, said, until
-from starlette.websockets import WebSocketDisconnect
 from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Frame, Options, Settings, open_engine
@@ -128,13 +127,13 @@ def test_input_that_piles_up_has_a_limit(server):
     talks(server)
 
 
-def test_a_client_that_never_reads_counts_as_gone(monkeypatch):
+def test_a_send_that_finds_no_room_gives_up(monkeypatch):
     class Full:
         async def send_text(self, _):
             await asyncio.Event().wait()
 
     monkeypatch.setattr(wire, "SEND_S", 0)
-    with pytest.raises(WebSocketDisconnect):
+    with pytest.raises(wire.SlowClientError):
         asyncio.run(wire.send_json(Full(), {"type": "session.created"}))
 
 

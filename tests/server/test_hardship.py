@@ -17,6 +17,7 @@ from omni_pipeline import Decision, Dropped, OmniError, Options
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.demo import messages
 from omni_pipeline.server.demo.order import Order
+from omni_pipeline.server.intake import Intake
 from omni_pipeline.server.live import Update
 from omni_pipeline.server.stream import requests
 from omni_pipeline.server.wire import parse
@@ -100,7 +101,7 @@ QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
 USES = {
     messages.SessionInit: ({}, lambda body, _: body.options()),
     messages.DuplexInput: ({"audio": LEAVES[-1]}, lambda body, _: body.frame(sees=True)),
-    messages.ChatInput: (QUESTION, lambda body, _: body.read(Options(), sees=True)),
+    messages.ChatInput: (QUESTION, lambda body, _: body.read(Options(), Intake(), sees=True)),
     requests.OmniInit: ({"media_type": 2}, lambda body, access: requests.Setup().changed(body, access).options()),
     requests.SessionConfig: ({}, lambda body, access: requests.Setup().changed(body, access).options()),
     requests.Decode: ({}, lambda body, _: body.settings()),

@@ -2,8 +2,10 @@
 
 import base64
 import io
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -17,6 +19,9 @@ from openai.types.chat import ChatCompletion
 from openai_client import call, client_of, france, pcm
 from serving import CHAT_REPLY, Server, b64, picture, until
 
+from omni_pipeline.errors import OmniError, StageError
+from omni_pipeline.llm.template import ChatTemplate
+from omni_pipeline.server.errors import error_response
 from omni_pipeline.server.openai.completions import StopFilter
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -160,6 +165,15 @@ def test_too_much_for_the_context_is_a_clear_400(server, stream):
 def test_a_bad_request_names_its_cause(server, request_, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         ask(server, **request_)
+
+
+def test_a_template_that_refuses_the_roles_is_the_clients_fault():
+    template = ChatTemplate(SimpleNamespace(meta={"tokenizer.chat_template": "{{ raise_exception('Alternate') }}"}))
+    with pytest.raises(OmniError) as refusal:
+        template.render(messages=[])
+    reply = error_response(StageError("llm", 1, refusal.value))
+    assert reply.status_code == 400
+    assert json.loads(reply.body)["error"]["message"] == "the model's chat template refuses these messages: Alternate"
 
 
 def test_a_url_is_never_fetched(server):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 from helpers import REPLY, loud, quiet, write_wav
+from PIL import Image
 from serving import CHAT_REPLY, flag, records, said, until, wavs
 
 NO_VOICE = {"voice_clone_prompt": "<|im_start|>system\nBe brief.\n<|audio_start|>"}
@@ -209,3 +210,33 @@ def test_lite_answers_through_the_files(lite_server):
     assert "Paris" in text
     assert [path.name for path in wavs(output)] == [record["wav"] for record in records(output, "t2w")]
     assert np.abs(speech).max() > 0.1
+
+
+@pytest.mark.parametrize("duplex", [True, False])
+def test_a_prefill_that_can_never_fit_is_refused_and_the_conversation_goes_on(server, duplex):
+    server.init(duplex_mode=duplex, use_tts=False, force_listen_count=0)
+    server.prefill(1, quiet(1))
+    reply = server.post("prefill", cnt=2, audio_path_prefix="", text="x " * 2500)
+    assert (reply.status_code, "raise -c" in reply.text) == (400, True)
+    assert said(server.decode()).startswith("Hello" if duplex else CHAT_REPLY)
+
+
+@pytest.mark.slow
+def test_a_prefill_is_refused_exactly_where_its_decode_would_fail(server):
+    server.init(use_tts=False)
+    big = server.folder / "temp/big.png"
+    Image.new("RGB", (1344, 1344)).save(big)
+    sliced = {"cnt": 1, "audio_path_prefix": "", "img_path_prefix": str(big), "max_slice_nums": 9}
+    assert [server.post("prefill", **sliced).status_code for _ in range(7)] == [200] * 6 + [400]  # 660 positions each
+    server.ok("reset")
+    for size in (2048, 1024, 512, 256, 128, 64, 32, 16, 8, 4, 2, 1):
+        server.post("prefill", cnt=1, audio_path_prefix="", text="~" * size)
+    assert "raise -c" in server.post("decode", max_new_speak_tokens_per_chunk=21).text
+    assert 4096 - 32 < server.decode()[-2]["kv_cache_length"] <= 4096
+
+
+@pytest.mark.slow
+def test_text_that_lite_cannot_take_is_refused_at_its_prefill(lite_server):
+    lite_server.init(media_type=1)
+    assert "does not support typing" in lite_server.post("prefill", cnt=1, audio_path_prefix="", text="Hi").text
+    assert lite_server.step(1, quiet(1))[0]["is_listen"]

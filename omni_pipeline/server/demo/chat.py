@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from omni_pipeline import Finished, Heard, Options, Speech, Text
+from omni_pipeline import Chat, ContextError, Finished, Heard, Message, Options, Speech, Text
 from omni_pipeline.events import Floats
 from omni_pipeline.server.demo.messages import BLIND, ChatInput
 from omni_pipeline.server.demo.socket import Backlog, DemoSocket, metrics
@@ -43,14 +43,24 @@ class TurnBased:
         lease = self._lease
         sees = "pictures" in lease.engine.abilities
         await lease.take_seat(queued_bytes=size)
-        options, messages = await lease.in_thread(partial(question.read, self._options, sees=sees))
+        intake = lease.intake()
+        options, messages = await lease.in_thread(partial(question.read, self._options, intake, sees=sees))
         live = await lease.begin(options, chat=True)
-        limit = question.generation.max_new_tokens or lease.reply_tokens
+        limit = question.generation.max_new_tokens or await lease.in_thread(partial(self._bound, live, messages))
         await live.ask(messages, max_tokens=limit, thinking=question.enable_thinking)
         ids = {"input_id": question.input_id, "response_id": question.response_id or f"{lease.id}_resp_{number}"}
         notices = [BLIND] if question.has_pictures and not sees else []
-        await self._answer(live, ids, notices, streaming=question.streaming)
+        await self._answer(live, ids, notices + intake.notices, streaming=question.streaming)
         lease.leave_seat()
+
+    def _bound(self, live: Live, messages: list[Message]) -> int | None:
+        """The server's bound on a reply, unless what is left of the context is the tighter one."""
+        assert isinstance(live.conversation, Chat)
+        try:
+            live.conversation.check(messages, max_tokens=self._lease.reply_tokens)
+        except ContextError:
+            return None
+        return self._lease.reply_tokens
 
     async def _answer(self, live: Live, ids: Json, notices: list[str], *, streaming: bool) -> None:
         words = thoughts = ""

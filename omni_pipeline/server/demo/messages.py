@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from omni_pipeline import Frame, Message, OmniError, Options, Recording
+from omni_pipeline import Frame, Message, OmniError, Options
 from omni_pipeline.events import Floats, Picture
 from omni_pipeline.media.recording import LONGEST_VOICE_S
-from omni_pipeline.media.sound import check_length
 from omni_pipeline.server import media
+from omni_pipeline.server.intake import Intake
 from omni_pipeline.server.wire import Knobs, Wire, as_parts, field_at
 
 BLIND = "this engine has no vision, so the pictures are not used"
@@ -88,8 +88,8 @@ class DuplexInput(Wire):
             raise OmniError("audio is empty")
         if not sees:
             return Frame(sound)
-        budget = media.PixelBudget()
-        pictures = [budget.take(media.decode_picture(text, "video_frames")) for text in self.video_frames or ()]
+        intake = Intake()
+        pictures = [intake.picture(text, "video_frames") for text in self.video_frames or ()]
         return Frame(sound, tuple(pictures), max_slices=self.max_slice_nums)
 
 
@@ -98,22 +98,26 @@ class DemoPart(Wire):
     text: str = ""
     data: Base64 = field_at("data", "image_url", default="")
 
-    def items(self, what: str, budget: media.PixelBudget, *, sees: bool) -> Iterator[str | Floats | Picture | Frame]:
+    def weigh(self, what: str, intake: Intake, *, sees: bool) -> None:
+        """Bare samples are left out: they take less memory than the message that holds them."""
+        if self.type == "video":
+            intake.expect_file(self.data, what, with_pictures=sees)
+        elif self.type in ("image", "image_url") and sees:
+            intake.expect(pictures=1)
+
+    def items(self, what: str, intake: Intake, *, sees: bool) -> Iterator[str | Floats | Picture | Frame]:
         if self.type == "text":
             yield self.text
         elif self.type == "audio":
-            yield media.decode_sound(self.data, what, media.LONGEST_MESSAGE_S)
+            yield intake.count(media.decode_sound(self.data, what, media.LONGEST_MESSAGE_S))
         elif self.type == "video":
-            with media.uploaded(self.data, what) as path:
-                video = Recording(path, pictures=sees)
-                check_length(video.seconds, media.LONGEST_MESSAGE_S, what)
-                frames = [Frame(each.sound, tuple(map(budget.take, each.pictures))) for each in video]
+            frames = intake.video(self.data, what, with_pictures=sees)
             if sees:
                 yield from frames
             else:
                 yield np.concatenate([each.sound for each in frames])
         elif sees:
-            yield budget.take(media.decode_picture(self.data, what))
+            yield intake.picture(self.data, what)
 
 
 class DemoMessage(Wire):
@@ -141,14 +145,16 @@ class ChatInput(Wire):
     def has_pictures(self) -> bool:
         return any(part.type not in ("text", "audio") for turn in self.messages for part in turn.content)
 
-    def read(self, base: Options, *, sees: bool) -> tuple[Options, list[Message]]:
+    def read(self, base: Options, intake: Intake, *, sees: bool) -> tuple[Options, list[Message]]:
         """The whole conversation, and the options for its reply on top of the session's."""
         messages = []
-        budget = media.PixelBudget()
+        for number, turn in enumerate(self.messages):
+            for part in turn.content:
+                part.weigh(f"messages.{number}.content", intake, sees=sees)
         voice = _voice(self.voice, "tts.ref_audio_data")
         for number, turn in enumerate(self.messages):
             what = f"messages.{number}.content"
-            items = [item for part in turn.content for item in part.items(what, budget, sees=sees)]
+            items = [item for part in turn.content for item in part.items(what, intake, sees=sees)]
             messages.append(Message(turn.role, items))
             if voice is None and turn.role == "system":
                 voice = next((_voice(part.data, what) for part in turn.content if part.type == "audio"), None)

@@ -17,7 +17,7 @@ from omni_pipeline.server.demo.socket import DemoSocket, metrics
 from omni_pipeline.server.errors import RequestError, log_refusal, message_of, status_of
 from omni_pipeline.server.host import Host
 from omni_pipeline.server.lease import Lease
-from omni_pipeline.server.wire import IDLE_S, Json, Reason, parse
+from omni_pipeline.server.wire import IDLE_S, Json, Reason, SlowClientError, parse
 
 INIT_S = 30  # for the first message
 _FAULTS = {409: ("backend_busy", 1013), 500: ("backend_error", 1011), 503: ("backend_error", 1011)}
@@ -43,7 +43,8 @@ def demo_router(host: Host) -> APIRouter:
             await socket.goodbye(lease.reason, 1000)
         except WebSocketDisconnect:
             pass
-        except Exception as error:
+        except Exception as fault:
+            error = fault.refusal() if isinstance(fault, SlowClientError) else fault
             log_refusal("/backend", error)
             reason, code = _FAULTS.get(status_of(error), ("invalid_input", 1008))
             if isinstance(error, RequestError) and error.reason:

@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import MAX_MESSAGE_BYTES
 from omni_pipeline.server.errors import RequestError
-from omni_pipeline.server.wire import Json, W, parse, receive_json, send_json
+from omni_pipeline.server.wire import Json, SlowClientError, W, parse, receive_json, send_json
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class DemoSocket:
 
     async def goodbye(self, reason: str, code: int, diagnostic: Json | None = None) -> None:
         """Send `session.closed` and hang up. Free the seat first: the Demo's worker counts on that."""
-        with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
+        with suppress(WebSocketDisconnect, SlowClientError, RuntimeError, TimeoutError):
             async with asyncio.timeout(_GOODBYE_S):
                 await self.send("session.closed", reason=reason, diagnostic=diagnostic)
                 await self._socket.close(code)

@@ -10,8 +10,8 @@ import numpy as np
 
 from omni_pipeline import ContextError, Engine, OmniError
 from omni_pipeline.events import Floats, Picture
-from omni_pipeline.server import media
 from omni_pipeline.server.errors import error_body
+from omni_pipeline.server.intake import Intake
 from omni_pipeline.server.wire import Json
 
 PCM_RATE = 24_000  # of "pcm16" and "audio/pcm", and of every engine's speech
@@ -33,10 +33,10 @@ def error_object(error: Exception) -> Json:
     return {**error_body(error), "code": "context_length_exceeded" if isinstance(error, ContextError) else None}
 
 
-def read_image(url: str, what: str, budget: media.PixelBudget) -> Picture:
+def read_image(url: str, what: str, intake: Intake) -> Picture:
     if not url.startswith("data:"):
         raise OmniError(f"{what} should be a data: URL; this server fetches nothing and opens no path")
-    return budget.take(media.decode_picture(url, what))
+    return intake.picture(url, what)
 
 
 def read_pcm(text: str, what: str) -> Floats:

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 from starlette.responses import JSONResponse, Response
@@ -95,7 +96,7 @@ class Answer(Response):
 
     async def _events(self, lease: Lease) -> AsyncIterator[Json | Speech | Finished]:
         """The reply's pieces. Text comes as the fields of a message."""
-        messages = await lease.in_thread(self._request.read)
+        messages = await lease.in_thread(partial(self._request.read, lease.intake()))
         live = await lease.begin(self._request.options(), chat=True)
         lease.news()
         await live.ask(messages, **self._request.limits())

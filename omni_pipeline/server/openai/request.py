@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from omni_pipeline import Message, OmniError, Options
 from omni_pipeline.events import Floats, Picture
-from omni_pipeline.server.media import LONGEST_MESSAGE_S, PixelBudget, read_sound, uploaded
+from omni_pipeline.server.intake import Intake
 from omni_pipeline.server.openai.common import read_image
 from omni_pipeline.server.wire import Knobs, Wire, as_parts, field_at
 
@@ -38,14 +38,19 @@ class CompletionPart(Wire):
     url: str | None = field_at("image_url.url")
     sound: str | None = field_at("input_audio.data")
 
-    def read(self, where: str, budget: PixelBudget) -> str | Floats | Picture:
+    def weigh(self, where: str, intake: Intake) -> None:
+        if self.type == "image_url":
+            intake.expect(pictures=1)
+        elif self.type == "input_audio" and self.sound:
+            intake.expect_file(self.sound, f"{where}.input_audio.data")
+
+    def read(self, where: str, intake: Intake) -> str | Floats | Picture:
         if self.type == "text" and self.text is not None:
             return self.text
         if self.type == "image_url" and self.url:
-            return read_image(self.url, f"{where}.image_url.url", budget)
+            return read_image(self.url, f"{where}.image_url.url", intake)
         if self.type == "input_audio" and self.sound:
-            with uploaded(self.sound, f"{where}.input_audio.data") as path:
-                return read_sound(path, LONGEST_MESSAGE_S)
+            return intake.sound(self.sound, f"{where}.input_audio.data")
         field = {"text": "text", "image_url": "image_url.url", "input_audio": "input_audio.data"}[self.type]
         raise OmniError(f"{where}.{field} is required")
 
@@ -112,10 +117,12 @@ class Completion(Knobs):
             "thinking_budget": _BUDGETS.get(effort or "") if budget is None else budget,
         }
 
-    def read(self) -> list[Message]:
-        budget = PixelBudget()
+    def read(self, intake: Intake) -> list[Message]:
+        for number, turn in enumerate(self.messages):
+            for index, part in enumerate(turn.content):
+                part.weigh(f"messages.{number}.content.{index}", intake)
         messages = []
         for number, turn in enumerate(self.messages):
-            parts = [part.read(f"messages.{number}.content.{index}", budget) for index, part in enumerate(turn.content)]
+            parts = [part.read(f"messages.{number}.content.{index}", intake) for index, part in enumerate(turn.content)]
             messages.append(Message("system" if turn.role == "developer" else turn.role, parts))
         return messages

@@ -18,6 +18,7 @@ from omni_pipeline.server.app import bare_app
 from omni_pipeline.server.errors import RequestError
 from omni_pipeline.server.replicas.farewell import farewell, refuse
 from omni_pipeline.server.replicas.fleet import Fleet, Slot
+from omni_pipeline.server.sweeper import Sweeper
 from omni_pipeline.server.wire import SEND_S
 
 _CONVERSATIONS = {("websocket", "/backend"), ("websocket", "/v1/realtime"), ("http", "/v1/chat/completions")}
@@ -28,6 +29,7 @@ _PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "root_pat
 def front_app(fleet: Fleet, access: Access) -> FastAPI:
     app = bare_app(fleet)
     app.add_middleware(Front, fleet=fleet)
+    app.add_middleware(Sweeper)
     app.add_middleware(Guard, access=access)  # the last one added is the first to see a client
     return app
 

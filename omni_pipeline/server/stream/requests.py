@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -11,11 +12,11 @@ from pydantic import Field
 
 from omni_pipeline import Frame, Message, Options
 from omni_pipeline.events import INPUT_RATE, Floats, Picture
-from omni_pipeline.media.pictures import read_picture
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.server import media
 from omni_pipeline.server.access import Access, is_client_voice
 from omni_pipeline.server.errors import RequestError
+from omni_pipeline.server.intake import Intake
 from omni_pipeline.server.wire import Knobs, Wire
 
 # What stands on the other side of the reference voice when a client sends only one half of the prompt.
@@ -105,11 +106,19 @@ class Unit:
         self.settings: dict[str, object] = {}  # which hold from its decode on
         self._longest_s = media.LONGEST_STEP_S if duplex else media.LONGEST_MESSAGE_S
         self._items: list[str | Floats | Picture] = []
-        self._pixels = media.PixelBudget()
+        self._intake = Intake()
         self._prefills = self._samples = 0
 
-    def add(self, body: Prefill, access: Access, *, sees: bool) -> None:
-        """Read the files now: clients delete them as soon as they have the reply. A refusal adds nothing."""
+    def joined(self, body: Prefill, access: Access, *, sees: bool) -> Unit:
+        """A copy with this prefill added. Its files are read now: clients delete them once they have the reply."""
+        unit = copy(self)
+        unit.settings = dict(self.settings)
+        unit._items = list(self._items)
+        unit._intake = copy(self._intake)
+        unit._add(body, access, sees=sees)
+        return unit
+
+    def _add(self, body: Prefill, access: Access, *, sees: bool) -> None:
         if self._prefills == _MOST_PREFILLS:
             raise RequestError(413, f"at most {_MOST_PREFILLS} prefills may come before a decode")
         sound = np.empty(0, np.float32)
@@ -120,7 +129,7 @@ class Unit:
         if body.img_path_prefix:
             path = media.plain_file(access.path(body.img_path_prefix))
             if sees:
-                self._items.append(self._pixels.take(read_picture(path)))
+                self._items.append(self._intake.picture_at(path))
         self._items += [item for item in (sound, body.text) if len(item)]
         if body.max_slice_nums > 0:
             self.settings["max_slices"] = body.max_slice_nums

@@ -6,12 +6,13 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from omni_pipeline.errors import OmniError
+from omni_pipeline import Conversation, OmniError
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.errors import RequestError, error_body, message_of, status_of
 from omni_pipeline.server.host import Host
@@ -94,7 +95,8 @@ class _Client:
                 if body.img_path_prefix and not sees:
                     notices.append("this conversation has no vision, so its pictures are not used")
                 unit = self._unit or Unit(body.cnt, duplex=self._setup.duplex)
-                await asyncio.to_thread(unit.add, body, self._access, sees=sees)
+                unit = await self._lease.in_thread(partial(unit.joined, body, self._access, sees=sees))
+                await self._lease.in_thread(partial(self._check, talk, unit, unit.settings))
                 self._unit = unit
             elif body.audio_path_prefix and not self._setup.voice_name:
                 voice = SessionConfig(voice_audio=body.audio_path_prefix)
@@ -113,7 +115,10 @@ class _Client:
             if not self._setup.duplex and 0 <= body.round_idx <= talk.last_number:
                 raise OmniError(f"round_idx should be above {talk.last_number}, the last round's, not {body.round_idx}")
             unit = self._unit
-            talk.live.conversation.change(body.settings() | unit.settings)
+            settings = body.settings() | unit.settings
+            if "sampling.max_unit_tokens" in settings:  # which takes room that the prefill did not know of
+                self._check(talk, unit, settings)
+            talk.live.conversation.change(settings)
             self._unit = None
             if self._setup.duplex:
                 events = await talk.step(unit.frame(self._host.description["frame_samples"]), unit.cnt)
@@ -151,6 +156,14 @@ class _Client:
         self._output = output
         self._unit = None
         self._awaits_prompt = False
+
+    def _check(self, talk: Talk, unit: Unit, settings: dict[str, object]) -> None:
+        """Refuse an input that would end the conversation once it was decoded."""
+        conversation = talk.live.conversation
+        if isinstance(conversation, Conversation):
+            conversation.check(unit.frame(self._host.description["frame_samples"]), settings)
+        else:
+            conversation.check([unit.message()], settings, max_tokens=self._lease.reply_tokens)
 
     def _is_prompt(self, body: Prefill) -> bool:
         """Whether this prefill is the system prompt, as the judge's first is. Comni's first is the user's input."""

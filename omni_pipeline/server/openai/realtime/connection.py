@@ -21,7 +21,7 @@ from omni_pipeline.server.openai.realtime.items import Content, Item, Items, New
 from omni_pipeline.server.openai.realtime.listener import Listener
 from omni_pipeline.server.openai.realtime.response import RealtimeResponse
 from omni_pipeline.server.openai.realtime.socket import RealtimeSocket
-from omni_pipeline.server.wire import IDLE_S, Json, Wire, new_id, parse, until_closed
+from omni_pipeline.server.wire import IDLE_S, Json, SlowClientError, Wire, new_id, parse, until_closed
 
 
 class SessionUpdate(Wire):
@@ -61,8 +61,9 @@ async def serve_realtime(host: Host, websocket: WebSocket) -> None:
         raise RequestError(503, f"the session was closed ({host.failure or lease.reason})")
     except WebSocketDisconnect:
         pass
-    except Exception as error:
-        with suppress(WebSocketDisconnect, RuntimeError):
+    except Exception as fault:
+        error = fault.refusal() if isinstance(fault, SlowClientError) else fault
+        with suppress(WebSocketDisconnect, SlowClientError, RuntimeError):
             await socket.refuse(error)
             await websocket.close(1013 if status_of(error) == 409 else 1011)
 
@@ -152,7 +153,7 @@ class Connection:
 
     async def _create(self, event: Json) -> None:
         create = parse(Create, event)
-        item = await self._lease.in_thread(partial(create.item.read, self._lease.engine))
+        item = await self._lease.in_thread(partial(create.item.read, self._lease.engine, self._lease.intake()))
         self._items.add(item, create.previous_item_id)
         await self._announce(item)
 

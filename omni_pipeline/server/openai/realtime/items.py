@@ -13,8 +13,9 @@ from pydantic import Field
 
 from omni_pipeline import Engine, Message, OmniError
 from omni_pipeline.events import INPUT_RATE, Floats, Picture
-from omni_pipeline.media.sound import check_length
-from omni_pipeline.server.media import LONGEST_MESSAGE_S, PixelBudget
+from omni_pipeline.media.length import check_length
+from omni_pipeline.server.intake import Intake
+from omni_pipeline.server.media import LONGEST_MESSAGE_S
 from omni_pipeline.server.openai.common import PCM_RATE, read_image, read_pcm
 from omni_pipeline.server.wire import Json, Wire, new_id
 
@@ -82,17 +83,17 @@ class NewContent(Wire):
     audio: str = ""
     image_url: str = ""
 
-    def read(self, engine: Engine, budget: PixelBudget) -> Content:
+    def read(self, engine: Engine, intake: Intake) -> Content:
         if self.type == "input_image":
             require(engine, "pictures")
-            return Content(self.type, array=read_image(self.image_url, "image_url", budget))
+            return Content(self.type, array=read_image(self.image_url, "image_url", intake))
         if self.type == "input_audio":
             require(engine, "sound")
             pcm = read_pcm(self.audio, "audio")
             check_length(len(pcm) / PCM_RATE, LONGEST_MESSAGE_S, "audio")
             if not len(pcm):
                 raise OmniError("audio is empty")
-            return Content(self.type, array=np.asarray(soxr.resample(pcm, PCM_RATE, INPUT_RATE)))
+            return Content(self.type, array=intake.count(np.asarray(soxr.resample(pcm, PCM_RATE, INPUT_RATE))))
         return Content(self.type, self.text)
 
 
@@ -102,9 +103,9 @@ class NewItem(Wire):
     content: list[NewContent] = Field(min_length=1, max_length=256)
     id: str | None = Field(default=None, max_length=256)
 
-    def read(self, engine: Engine) -> Item:
-        budget = PixelBudget()
-        return Item(self.role, [each.read(engine, budget) for each in self.content], self.id or new_id("item"))
+    def read(self, engine: Engine, intake: Intake) -> Item:
+        intake.expect(pictures=sum(each.type == "input_image" for each in self.content))
+        return Item(self.role, [each.read(engine, intake) for each in self.content], self.id or new_id("item"))
 
 
 class Items(list[Item]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from omni_pipeline import Frame, OmniError
 from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.lite.turns import STEP, Began, SpeechDetector, SpeechModel, Utterances
 from omni_pipeline.media.framing import Framer
-from omni_pipeline.media.sound import check_length
+from omni_pipeline.media.length import check_length
 from omni_pipeline.server.media import LONGEST_MESSAGE_S
 from omni_pipeline.server.openai.common import PCM_RATE
 
@@ -36,11 +37,12 @@ class Listener:
         self._framer = Framer(STEP)
         self._utterances = Utterances()
         self._steps: deque[Floats] = deque()
+        self._emptied = self._received  # where the buffer begins
         self._position = self._received * INPUT_RATE // PCM_RATE  # where `_steps` ends
 
     def add(self, pcm: Floats, *, detect: bool) -> list[TurnEdge]:
-        held_s = 0 if detect else len(self._steps) * STEP / INPUT_RATE
-        check_length(held_s + len(pcm) / PCM_RATE, LONGEST_MESSAGE_S, "the input audio buffer")
+        held = 0 if detect else self._received - self._emptied
+        check_length(Fraction(held + len(pcm), PCM_RATE), LONGEST_MESSAGE_S, "the input audio buffer")
         self._received += len(pcm)
         edges = []
         for frame in self._framer.add(Frame(self._resampler.resample_chunk(pcm))):
@@ -48,6 +50,8 @@ class Listener:
             self._position += STEP
             if detect:
                 edges += self._detect(frame.sound)
+        if detect:
+            self._emptied = self._received - len(self._steps) * STEP * PCM_RATE // INPUT_RATE
         return edges
 
     def take(self) -> Floats:
