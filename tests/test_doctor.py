@@ -197,25 +197,26 @@ def test_doctor_on_this_machine(cli, linked_tiny):
 
 @pytest.mark.slow
 def test_verify_runs_every_module_and_measures_a_real_difference(cli, tiny):
-    errors = errors_in_float16(cli, tiny)
-    assert list(errors) == ["apm", "vpm", "llm", "tts", "flow", "vocoder"]
-    assert min(errors["apm"], errors["vpm"], errors["flow"]) > 0
+    errors = errors_in_float16(cli, tiny, "--backend", "torch", "--set", "fixed_shapes=true", "-c", "1024")
+    assert list(errors) == ["apm", "apm clip", "vpm", "llm", "tts", "flow", "vocoder"]
+    assert min(errors.values()) > 0
 
 
 def test_verify_runs_only_the_modules_asked_for(cli, tiny):
     errors = errors_in_float16(cli, tiny, "--only", "apm", "tts")
-    assert list(errors) == ["apm", "tts"]
-    assert errors["apm"] > 0
+    assert list(errors) == ["apm", "apm clip"]  # llama.cpp takes no notice of `precision`
+    assert min(errors.values()) > 0
 
 
 def errors_in_float16(cli, tiny, *words):
     code, out, _ = cli("verify", "-m", tiny, "--device", "cpu", "--set", "precision=float16", *words)
     assert code == 0
-    return {name: float(error) for name, error in re.findall(r"^(\w+) +cpu +([0-9.]+) .* ok$", out, re.M)}
+    return {name: float(error) for name, error in re.findall(r"^(\w+|apm clip) +cpu +([0-9.]+) .* ok$", out, re.M)}
 
 
 def test_verify_does_not_pass_for_want_of_a_device(refused, tiny):
     assert "found no device" in refused("verify", "-m", tiny)
+    assert "nothing was compared" in refused("verify", "-m", tiny, "--device", "cpu")
     assert "device npu:99" in refused("verify", "-m", tiny, "--device", "npu:99")
 
 

@@ -91,6 +91,7 @@ class ApmModule(Module):
         hearing = self.hearing(0)
         for _ in range(2):  # the first chunk has a shape of its own
             alone(hearing.second(np.zeros(INPUT_RATE, np.float32)))
+        alone(hearing.clip(np.zeros(INPUT_RATE // 5, np.float32)))  # a reference voice and a chat take this path
 
     def new_stage(self, opening: Opening, seat: int) -> Stage:
         return ApmStage(self.hearing(seat), self._references)
