@@ -2,6 +2,7 @@
 # Creates .venv with what omni_pipeline needs to run. docs/install.md has the variables.
 #   setup.sh --lite   also downloads lite's models while llama.cpp compiles
 #   setup.sh --dev    only adds the tools for tests and lint, to a finished .venv
+# With BACKEND=torch it leaves llama.cpp out, and so compiles nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/steps.sh
@@ -52,10 +53,21 @@ choose_accelerator() {
         if npu-smi info >/dev/null 2>&1; then ACCELERATOR=npu; fi
     fi
     case $ACCELERATOR in
-        cpu | npu) ;;
-        cuda) command -v nvcc >/dev/null || fail "a GPU is here but nvcc is not: install the CUDA toolkit, or set ACCELERATOR=cpu" ;;
+        cpu | cuda | npu) ;;
         *) fail "ACCELERATOR should be cpu, cuda or npu, not $ACCELERATOR" ;;
     esac
+}
+
+with_llama() { [ "${BACKEND:-builtin}" != torch ]; }
+
+require_compilers() {
+    local other_way="or use BACKEND=torch, which needs none"
+    command -v "${CXX:-c++}" >/dev/null ||
+        fail "a C++ compiler is needed to build llama.cpp (Debian: apt install build-essential); $other_way"
+    if [ "$ACCELERATOR" = cuda ]; then
+        command -v nvcc >/dev/null ||
+            fail "a GPU is here but nvcc is not: install the CUDA toolkit, set ACCELERATOR=cpu, $other_way"
+    fi
 }
 
 # torch-npu dictates torch's version, and refuses a CUDA build of it.
@@ -70,7 +82,7 @@ install_for_npu() {
         fail "only a CUDA build of torch $torch could be reached: put the CPU build in .venv, or name an older TORCH_NPU"
     start_step torch-npu install "torch-npu==$torch_npu" attrs decorator psutil scipy  # CANN imports the last four
     finish_steps
-    .venv/bin/python -m omni_pipeline patch --install ${SOC_TYPE:+--soc "$SOC_TYPE"}
+    if with_llama; then .venv/bin/python -m omni_pipeline patch --install ${SOC_TYPE:+--soc "$SOC_TYPE"}; fi
 }
 
 install_torch_for_npu() {
@@ -114,18 +126,22 @@ install_packages() {
 
 install_product() {
     choose_accelerator
-    command -v "${CXX:-c++}" >/dev/null || fail "a C++ compiler is needed to build llama.cpp (Debian: apt install build-essential)"
+    if with_llama; then require_compilers; fi
     prepare_venv
     llama=$(requirements | grep '^llama-cpp-python==')
     if [ "$ACCELERATOR" = npu ]; then install_for_npu; fi
 
     echo "Installing omni_pipeline for $ACCELERATOR. The logs are in $logs."
-    if [ "$(installed_version llama-cpp-python)" != "${llama#*==}" ]; then
+    if with_llama && [ "$(installed_version llama-cpp-python)" != "${llama#*==}" ]; then
         echo "Compiling llama.cpp takes about 5 CPU-minutes the first time."
         start_step llama.cpp build_llama
     fi
     start_step packages install_packages
     finish_steps
+    if with_llama; then install_llama; fi
+}
+
+install_llama() {
     # By its path, since an index may offer another build of the same version.
     for wheel in "$scratch"/llama_cpp_python-*.whl; do
         if [ -e "$wheel" ]; then llama=$wheel; fi

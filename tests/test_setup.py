@@ -198,3 +198,32 @@ def test_an_npu_keeps_the_patched_build(checkout):
 
 def test_an_unknown_accelerator_is_refused(checkout):
     assert checkout.refusal("setup", "ACCELERATOR=tpu") == "error: ACCELERATOR should be cpu, cuda or npu, not tpu"
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "cuda", "npu"])
+def test_the_torch_backend_needs_no_compiler_no_patch_and_no_llama(checkout, accelerator):
+    (checkout.folder / SITE / "torch.py").write_text("class version:\n    cuda = None\n")
+    calls = checkout.make("run", "BACKEND=torch", "CXX=absent", f"ACCELERATOR={accelerator}", "TORCH_NPU=2.12.0")
+    assert "tokenizers" in calls
+    assert not any(word in calls for word in ("llama", "pip wheel", "patch"))
+    assert "--backend torch" in calls.splitlines()[-1]
+
+
+def test_without_a_compiler_run_takes_torch_and_says_so_and_a_compiler_later_adds_llama(checkout):
+    assert "so this uses --backend torch" in checkout.start("run", "CXX=absent").communicate()[1]
+    assert "--backend torch" in (checkout.folder / "calls").read_text().splitlines()[-1]
+    assert "BACKEND=torch" in checkout.refusal("run", "CXX=absent", "BACKEND=builtin")
+    calls = checkout.make("run")
+    assert "pip wheel" in calls
+    assert "--backend" not in calls
+    assert "pip install" not in checkout.make("run", "BACKEND=torch")
+
+
+def test_measure_stops_at_a_device_that_computes_wrongly(checkout):
+    calls = checkout.make("measure", "BACKEND=torch", "ARGS=--device cuda:1").splitlines()
+    commands = [line.split() for line in calls if line.startswith("omni_pipeline ")]
+    assert [words[1] for words in commands] == ["synth", "verify", "duplex", "capacity", "capacity"]
+    assert all({"torch", "cuda:1"} <= set(words) for words in commands[1:])
+    checkout.behave('if [[ $words == *verify* ]]; then echo "error: llm did not agree" >&2; exit 1; fi')
+    assert checkout.refusal("measure", "BACKEND=torch") == "error: llm did not agree"
+    assert "duplex" not in (checkout.folder / "calls").read_text()
