@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import soundfile
 import torch
+from helpers import transcribe
 from test_chat import ask, said
 from test_device_code import TARGETS
 from test_text_model import QUESTION, STORY, engine_with, model, tokenizer  # noqa: F401 - fixtures
@@ -77,7 +79,6 @@ def test_a_batch_of_unlike_lengths_follows_transformers_through_an_eviction(mode
         logits.append([each.logits for each in decoder.step([Feed(*each) for each in enumerate(feeds)])])
         feeds = [[int(each.argmax())] for each in logits[-1]]
     assert np.array_equal(np.argmax(logits, -1), wanted.argmax(-1))
-    print("error", error(logits, wanted))
     assert error(logits, wanted) < 1e-4
 
 
@@ -102,3 +103,8 @@ def test_its_tokens_are_llama_cpps(request, weights):
     assert set(map(ours.name, ours.stops)) == set(map(theirs.name, theirs.stops)) - {"</s>"}
     assert set(ours.control_names) == set(theirs.control_names) - {"</s>"}
     decoder.close()
+
+
+def test_lite_speaks_the_right_answer(cli, lite_models, tmp_path):
+    assert cli("duplex", "--backend", "torch", "--stream-interval", 0, "-o", tmp_path)[0] == 0
+    assert "Paris" in transcribe(*soundfile.read(tmp_path / "reply.wav"))
