@@ -45,10 +45,12 @@ def test_the_release_benchmark_gives_a_ratio_for_each_stage(tiny):
 
 
 @pytest.mark.slow
-def test_each_step_waits_for_the_device_only_for_its_result(tiny):
-    done = subprocess.run([sys.executable, ROOT / "benchmarks/launches.py", tiny], capture_output=True, text=True)
-    rows = [line.split() for line in done.stdout.splitlines()[1:]]
-    assert {name: waits for name, _, waits in rows} == dict.fromkeys(("VPM", "APM", "flow", "vocoder"), "1"), (
-        done.stderr
-    )
-    assert all(int(launches) > 20 for _, launches, _ in rows)
+def test_a_speaking_second_takes_few_launches_and_waits(tiny):
+    command = [sys.executable, ROOT / "benchmarks/launches.py", tiny, "--rounds", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = {name: list(map(int, counts)) for name, *counts, _ in map(str.split, done.stdout.splitlines()[1:])}
+    eager, launches, _ = rows.pop("total")
+    assert launches <= 60 < eager
+    waits = {"vpm": 1, "apm": 1, "llm": 8, "tts": 5, "flow": 1, "vocoder": 1}
+    assert {name: counts[2] for name, counts in rows.items()} == waits
