@@ -141,7 +141,8 @@ def main() -> None:
         for suffix in ("png", "jpg"):
             image.save(folder / f"picture.{suffix}")
         # The engine loads first, so that the server's load time is that of a warm disk cache.
-        with open_engine(Settings(model=model)) as engine, started(folder, "serve", "-m", model, "--port", 0) as server:
+        command = "serve", "-m", model, "--port", 0, "--conversations", 1
+        with open_engine(Settings(model=model)) as engine, started(folder, *command) as server:
             served = Served(url_when_ready(server), folder)
             served.begin(0)
             measure(served, engine, Frame(SILENCE, (read_picture(folder / "picture.png"),)), args.rounds)

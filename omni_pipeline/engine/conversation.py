@@ -13,7 +13,7 @@ from omni_pipeline.engine.session import Session
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Dropped, Frame
 from omni_pipeline.inputs import Opening, Step
-from omni_pipeline.media.framing import Framer
+from omni_pipeline.media.framing import Framer, check_frame
 from omni_pipeline.recipes.recipe import Recipe
 from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.timeline import Observer
@@ -46,10 +46,11 @@ class Conversation(Session):
                 self._send(whole)
 
     def check(self, frame: Frame, settings: Mapping[str, object] | None = None) -> None:
-        """Refuse now a frame that would end the conversation, because it can never fit the context.
+        """Refuse now a frame that `push` would refuse, or that would end the conversation by not fitting its context.
 
         `settings` are those that `change` will be given before it.
         """
+        check_frame(frame)
         self._require_abilities(frame)
         self._require_room(Step(**vars(frame), settings=self._changed(settings or {}), cut=lambda: False))
 

@@ -217,6 +217,8 @@ def test_a_prefill_that_can_never_fit_is_refused_and_the_conversation_goes_on(se
     server.init(duplex_mode=duplex, use_tts=False, force_listen_count=0)
     server.prefill(1, quiet(1))
     reply = server.post("prefill", cnt=2, audio_path_prefix="", text="x " * 2500)
+    assert (reply.status_code, ("4096 characters" if duplex else "raise -c") in reply.text) == (400, True)
+    reply = server.post("prefill", cnt=2, audio_path_prefix="", text="x " * 2048)
     assert (reply.status_code, "raise -c" in reply.text) == (400, True)
     assert said(server.decode()).startswith("Hello" if duplex else CHAT_REPLY)
 
