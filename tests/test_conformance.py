@@ -20,6 +20,16 @@ def test_every_conformance_case(shared, small):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fixed", ["false", "true"])
+def test_the_torch_backends_decoders(shared, small, fixed):
+    command = [sys.executable, shared / "conformance/check.py", small, "--only", "llm", "llm_window", "tts"]
+    command += ["--", "--backend", "torch", "--set", f"fixed_shapes={fixed}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("ok  ") == 3
+
+
+@pytest.mark.slow
 def test_the_script_and_its_speech_at_both_depths(cli, small, tmp_path):
     recording = write_wav(tmp_path / "in.wav", loud(5), quiet(7), loud(1))
     speech = []
