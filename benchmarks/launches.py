@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from omni_pipeline import Settings
 from omni_pipeline.backends.builtin import BuiltinBackend, device_function
 from omni_pipeline.backends.builtin.device_function import DeviceFunction, _signature
-from omni_pipeline.backends.builtin.packing import Results
+from omni_pipeline.backends.builtin.packing import Results, unpack
 from omni_pipeline.engine.engine import share_process
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.llm.seat import Seat
@@ -93,7 +93,7 @@ class Meter(TorchDispatchMode):
         yield patch.object(DeviceFunction, "launch", counted_launch)
         yield patch.object(Results, "read", counted_read)
         # A replay runs neither of these: its inputs are in place, and packing its results is part of the graph.
-        yield patch.object(device_function, "unpack", self._timed(device_function.unpack))
+        yield patch.object(device_function, "unpack", self._timed(unpack))
         yield patch.object(Results, "__init__", self._timed(Results.__init__))
 
     def measure(self, second: Second, rounds: int) -> Counts:
