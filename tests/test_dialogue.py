@@ -159,6 +159,21 @@ def test_a_unit_is_capped_and_handed_over_in_steps():
     assert talk.model.cache[-5:] == ["x", CHUNK, "</unit>", "<unit>", "sound"]
 
 
+@pytest.mark.parametrize("letter", ["x", "語"])
+def test_a_token_that_would_make_28_characters_is_neither_said_nor_fed(letter):
+    talk = Talk()
+    assert talk.unit(SPEAK, letter * 26, "a", "b").text == letter * 26 + "a"
+    assert talk.spoken() == [[letter * 26, "a"]]
+    assert talk.unit(SPEAK, letter * 27, TURN, CHUNK).ends_turn  # each unit counts afresh, and marks count nothing
+    assert talk.model.cache[-8:-3] == ["a", CHUNK, "</unit>", "<unit>", "sound"]
+
+
+def test_the_cap_on_characters_is_a_setting_and_spares_the_first_token():
+    assert Talk().unit("x" * 40, "a", CHUNK).text == "a"
+    assert Talk(**{"sampling.max_unit_chars": 3}).unit(SPEAK, "a", "b", "c").text == "ab"
+    assert Talk(**{"sampling.max_unit_chars": 0}).unit(SPEAK, "x" * 40, CHUNK).text == "x" * 40
+
+
 @pytest.mark.parametrize("by_frame", [True, False])
 def test_forced_listening_closes_an_open_turn(by_frame):
     talk, interruptions = Talk(), []
@@ -192,7 +207,8 @@ def test_a_character_may_span_two_units():
 
 @given(st.integers(40, 200), st.lists(st.tuples(st.integers(0, 12), st.integers(0, 4)), min_size=1, max_size=40))
 def test_the_window_keeps_the_prompt_and_the_newest_whole_units(capacity, units):
-    talk, unbounded = Talk(capacity), Talk()
+    any_length = {"sampling.max_unit_chars": 0}
+    talk, unbounded = Talk(capacity, **any_length), Talk(**any_length)
     for number, (words, pictures) in enumerate(units):
         for each in (unbounded, talk):
             decision = each.unit(SPEAK, *[f"w{number}"] * words, CHUNK, pictures=[["P"]] * pictures)

@@ -125,6 +125,8 @@ class Dialogue:
             if token in self._closers:
                 closer = token
                 break
+            if index and _is_too_long(spoken + self._ids.piece(token), settings):
+                break
             if len(tokens) >= settings.step_size and (was_open or spoken):
                 yield Words(tuple(tokens), tuple(hidden), turn, settings, ends_unit=False)
                 tokens, hidden = [], []
@@ -147,6 +149,11 @@ class Dialogue:
 
     def _close(self, token: int) -> None:
         self._window.hold([token, self._ids["</unit>"]])
+
+
+def _is_too_long(text: bytes, settings: Settings) -> bool:
+    """The Demo's cap on a unit's text. A part of a character counts as one."""
+    return 0 < settings.sampling.max_unit_chars <= len(text.decode(errors="replace"))
 
 
 def _decoded(settings: Settings) -> int:

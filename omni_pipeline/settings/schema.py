@@ -91,6 +91,7 @@ class Sampling(_Group):
     length_penalty: Float = Field(default=1.1, gt=0, le=10)  # above 1, turns are longer
     listen_prob_scale: Float = Field(default=1.0, gt=0)  # multiplies the odds of listening
     max_unit_tokens: Int = Field(default=20, ge=3, le=256)  # decoded for one frame, the closing one included
+    max_unit_chars: Int = Field(default=28, ge=0, le=100_000)  # a frame's text stays shorter; 0: no such cap
     tts_temperature: Float = Field(default=0.8, ge=0, le=10)
     tts_repetition_penalty: Float = Field(default=1.05, gt=0, le=10)
 
