@@ -181,6 +181,12 @@ class Run:
             queue = self.queues[stage]
             return queue.take() if queue.can_take() else [], self.epoch
 
+    def frames_behind(self, stage: str, frame: int) -> int:
+        """How many other frames have work in the stage's queue."""
+        with self._state:
+            items = self.queues[stage].items()
+        return len({work.frame for work in items if not isinstance(work.payload, Mark)} - {frame})
+
     def done(self, stage: str, work: Work) -> None:
         """The stage has finished with its input. A mark goes on to the next stage."""
         with self._changing():

@@ -38,6 +38,7 @@ class Lap:
     """Ends a span of compute time under this name, and gives the runtime a chance to stop the stage."""
 
     name: str
+    count: int = 0  # for the span
 
 
 class Drain:

@@ -63,7 +63,8 @@ class Task:
             if work.payload is Mark.END:
                 yield from self._drive(stage.finish(), epoch, last_label="flushed")
             elif work.payload is not Mark.BARRIER:
-                run.timeline.record(name, "wait", work.frame, max(each.queued_ms for each in inputs))
+                queued_ms = max(each.queued_ms for each in inputs)
+                run.timeline.record(name, "wait", work.frame, queued_ms, count=run.frames_behind(name, work.frame))
                 yield from self._drive(stage.process(*(each.payload for each in inputs)), epoch, last_label="end")
             run.done(name, work)
 
@@ -77,7 +78,8 @@ class Task:
                 if self.node.perishable and epoch != run.epoch:
                     break
                 continue
-            self._record_compute(start, result.name if isinstance(result, Lap) else "result")
+            lap = result if isinstance(result, Lap) else Lap("result")
+            self._record_compute(start, lap.name, lap.count)
             if isinstance(result, Interrupted):
                 epoch = run.interrupt(replace(result, frame=self.frame))
             elif isinstance(result, Lap):
@@ -91,7 +93,7 @@ class Task:
             start = timeline.now() - self.passed_over_ms
         self._record_compute(start, last_label)
 
-    def _record_compute(self, start_ms: float, label: str) -> None:
+    def _record_compute(self, start_ms: float, label: str, count: int = 0) -> None:
         """The waits for batches lie between the steps. They are summed into one span, which is put first."""
         timeline, name = self.run.timeline, self.node.name
         if self.passed_over_ms:
@@ -99,7 +101,7 @@ class Task:
             timeline.record(name, "batch", self.frame, start_ms, end_ms=own_start_ms)
             start_ms = own_start_ms
             self.passed_over_ms = 0
-        timeline.record(name, "compute", self.frame, start_ms, label)
+        timeline.record(name, "compute", self.frame, start_ms, label, count=count)
 
     def _blocked_until(self, ready: Ready) -> Pauses:
         start, blocked = self.run.timeline.now(), not ready()

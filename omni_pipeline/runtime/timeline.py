@@ -26,6 +26,8 @@ class Span:
     end_ms: float
     # What closed a span of compute: a lap's name, a "result", the item's "end", or the input's end ("flushed").
     label: str = ""
+    # Of a wait: the other frames that were left in the queue. Of a lap: what it counted, such as the TTS's codes.
+    count: int = 0
 
     @property
     def ms(self) -> float:
@@ -52,8 +54,15 @@ class Timeline:
         return (self._clock() - self._zero) * 1000
 
     def record(
-        self, stage: str, kind: Kind, frame: int, start_ms: float, label: str = "", end_ms: float | None = None
+        self,
+        stage: str,
+        kind: Kind,
+        frame: int,
+        start_ms: float,
+        label: str = "",
+        end_ms: float | None = None,
+        count: int = 0,
     ) -> None:
         """Record a span, which by default ends now."""
         if self._observer:
-            self._observer(Span(stage, kind, frame, start_ms, self.now() if end_ms is None else end_ms, label))
+            self._observer(Span(stage, kind, frame, start_ms, self.now() if end_ms is None else end_ms, label, count))

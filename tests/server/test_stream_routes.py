@@ -49,7 +49,8 @@ def test_the_reported_times_are_all_that_the_stages_spent(server):
     spent = {
         name: server.metric("omni_stage_seconds_total", stage=name, kind="compute") - before[name] for name in before
     }
-    assert sum(record["apm_ms"] for record in records(output, "chunk")) == pytest.approx(1000 * spent["apm"], rel=0.05)
+    encoding_ms = sum(record["apm_ms"] - record["audio_read_ms"] for record in records(output, "chunk"))
+    assert encoding_ms == pytest.approx(1000 * spent["apm"], rel=0.05)
     assert sum(record["flow_ms"] for record in records(output, "t2w")) == pytest.approx(1000 * spent["flow"], rel=0.05)
 
 

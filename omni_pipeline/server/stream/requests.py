@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -98,12 +99,26 @@ class Setup:
         return replace(self, voice_name=name, voice=read_voice(media.plain_file(path)), notices=())
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What became of an input's files of one kind."""
+
+    named: int = 0
+    used: int = 0
+    ms: float = 0.0  # to read and decode them, which llama-omni-server counts as its encoder's time
+
+    def with_file(self, began: float, *, used: bool = True) -> Reading:
+        return Reading(self.named + 1, self.used + used, self.ms + 1000 * (time.perf_counter() - began))
+
+
 class Unit:
     """Prefills joined into one input, which has the first one's number."""
 
     def __init__(self, cnt: int, *, duplex: bool) -> None:
         self.cnt = cnt
         self.settings: dict[str, object] = {}  # which hold from its decode on
+        self.sounds = Reading()
+        self.pictures = Reading()
         self._longest_s = media.LONGEST_STEP_S if duplex else media.LONGEST_MESSAGE_S
         self._items: list[str | Floats | Picture] = []
         self._intake = Intake()
@@ -123,13 +138,17 @@ class Unit:
             raise RequestError(413, f"at most {_MOST_PREFILLS} prefills may come before a decode")
         sound = np.empty(0, np.float32)
         if body.audio_path_prefix:
+            began = time.perf_counter()
             sound = media.read_sound(media.plain_file(access.path(body.audio_path_prefix)), self._longest_s)
+            self.sounds = self.sounds.with_file(began)
         if self._samples + len(sound) > self._longest_s * INPUT_RATE:
             raise RequestError(413, f"at most {self._longest_s} s of sound may come before a decode")
         if body.img_path_prefix:
+            began = time.perf_counter()
             path = media.plain_file(access.path(body.img_path_prefix))
             if sees:
                 self._items.append(self._intake.picture_at(path))
+            self.pictures = self.pictures.with_file(began, used=sees)
         self._items += [item for item in (sound, body.text) if len(item)]
         if body.max_slice_nums > 0:
             self.settings["max_slices"] = body.max_slice_nums

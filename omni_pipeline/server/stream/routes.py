@@ -121,10 +121,10 @@ class _Client:
             talk.live.conversation.change(settings)
             self._unit = None
             if self._setup.duplex:
-                events = await talk.step(unit.frame(self._host.description["frame_samples"]), unit.cnt)
+                events = await talk.step(unit, self._host.description["frame_samples"])
             else:
                 index = max(body.round_idx, talk.last_number + 1)
-                events = await talk.answer(unit.message(), index, self._lease.reply_tokens)
+                events = await talk.answer(unit, index, self._lease.reply_tokens)
         first = await anext(events)  # until now a failure can still have a status
         if body.stream:
             return StreamingResponse(_lines(first, events), media_type="text/event-stream")
@@ -136,8 +136,12 @@ class _Client:
         body = parse(Reason, await request.body())
         if not self._talk or self._lease.closed.is_set():
             return {"success": True, "message": "there is no conversation to interrupt"}
-        self._lease.renew(0 if body.reason == "duplex_stop" else None)
-        await self._talk.interrupt()
+        talk, lease = self._talk, self._lease
+        if body.reason == "duplex_stop":
+            await talk.let_speech_finish()
+        if talk is self._talk:  # or else another conversation has begun meanwhile
+            lease.renew(0 if body.reason == "duplex_stop" else None)
+            await talk.interrupt()
         return {"success": True, "message": "the turn was ended"}
 
     async def _restart(self, setup: Setup, output: OutputDir) -> None:

@@ -8,13 +8,16 @@ from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 
-from omni_pipeline import Decision, Finished, Frame, Message, OmniError, Speech, Text
+from omni_pipeline import Decision, Finished, Interrupted, OmniError, Speech, Text
 from omni_pipeline.server.errors import RequestError, message_of
 from omni_pipeline.server.live import Live, Update
 from omni_pipeline.server.stream.output_dir import OutputDir
+from omni_pipeline.server.stream.requests import Reading, Unit
 from omni_pipeline.server.wire import Json
 
 _REMEMBERED = 8192  # decodes to which speech can still be credited; the queues hold fewer
+# llama-omni-server has no `break`, so it speaks on until the judge's last look at the files, this long after that call.
+_LAST_SPEECH_S = 1
 _log = logging.getLogger(__name__)
 
 
@@ -29,6 +32,9 @@ class Talk:
         self._rounds: dict[int, OutputDir] = {}  # by frame, while their speech is being made
         self._reply: asyncio.Queue[Json | Exception | None] | None = None
         self._states: set[str] = set()  # of the running decode's frames
+        self._sounds = self._pictures = Reading()  # of the running decode
+        self._unvoiced: Decision | None = None  # the latest decision to speak, until its speech is written
+        self._voiced = asyncio.Event()
         self._writing = asyncio.Lock()
         self._reader = asyncio.create_task(self._read())
 
@@ -36,28 +42,34 @@ class Talk:
     def decoding(self) -> bool:
         return self._reply is not None
 
-    async def step(self, frame: Frame, cnt: int) -> AsyncGenerator[Json, None]:
+    async def step(self, unit: Unit, frame_samples: int) -> AsyncGenerator[Json, None]:
         """A duplex decode's events."""
-        reply = self._begin(self.live.frames + 1, cnt)
+        reply = self._begin(unit, self.live.frames + 1, unit.cnt)
         try:
-            await self.live.push(frame)
+            await self.live.push(unit.frame(frame_samples))
         except OmniError as error:
             self._fail(error)
         return self._events(reply)
 
-    async def answer(self, message: Message, index: int, max_tokens: int) -> AsyncGenerator[Json, None]:
+    async def answer(self, unit: Unit, index: int, max_tokens: int) -> AsyncGenerator[Json, None]:
         """A turn-based decode's events."""
         frame = self.live.asks + 1
-        reply = self._begin(frame, index)
+        reply = self._begin(unit, frame, index)
         try:
             self._rounds[frame] = await asyncio.to_thread(self._output.round, index)
-            await self.live.ask([message], max_tokens=max_tokens)
+            await self.live.ask([unit.message()], max_tokens=max_tokens)
         except OmniError:
             self._reply = None
             if frame in self._rounds:
                 await self._give_up(self._rounds.pop(frame))
             raise
         return self._events(reply)
+
+    async def let_speech_finish(self) -> None:
+        """Wait a moment for the speech of the frames that have been decoded."""
+        if self._unvoiced and not self.decoding:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._voiced.wait(), _LAST_SPEECH_S)
 
     async def interrupt(self) -> None:
         """End the turn and write the flag, which no WAV follows."""
@@ -71,10 +83,12 @@ class Talk:
         self.live.close()
         await self._reader
 
-    def _begin(self, frame: int, number: int) -> asyncio.Queue[Json | Exception | None]:
+    def _begin(self, unit: Unit, frame: int, number: int) -> asyncio.Queue[Json | Exception | None]:
         self._numbers.append((frame, number))
         self.last_number = number
         self._states = set()
+        self._sounds = unit.sounds
+        self._pictures = unit.pictures
         self.interrupted = False
         self._reply = asyncio.Queue()
         return self._reply
@@ -96,12 +110,22 @@ class Talk:
                 events = self._say(update)
                 async with self._writing:
                     await asyncio.to_thread(self._write, update, events)
+                self._follow_speech(update)
                 self._send(events, last=update.answered_ms is not None)
             self._fail(RequestError(409, "the conversation was closed; call omni_init"))
         except Exception as error:
             _log.error("the conversation failed: %s", message_of(error))
             self._fail(error)
             await self._give_up(*self._rounds.values())
+
+    def _follow_speech(self, update: Update) -> None:
+        event, awaited = update.event, self._unvoiced
+        if isinstance(event, Decision) and event.state == "speak":
+            self._unvoiced = event
+            self._voiced.clear()
+        elif isinstance(event, Interrupted) or (isinstance(event, Speech) and awaited and _completes(event, awaited)):
+            self._unvoiced = None
+            self._voiced.set()
 
     async def _give_up(self, *rounds: OutputDir) -> None:
         """Write the flags of rounds that failed, or Comni waits two minutes for them."""
@@ -134,23 +158,39 @@ class Talk:
             return events
         listen = self._states == {"listen"}
         end: Json = {"content": "", "stop": not listen, "is_listen": listen, "end_of_turn": True}
+        mode = "LISTEN" if listen else "SPEAK"
         if self._states - {"listen"} == {"idle"}:
             end["turn_idle"] = True
+            mode = "IDLE"
+        return [*events, end | {"kv_cache_length": self.live.positions}, self._metrics(update) | {"mode": mode}]
+
+    def _metrics(self, update: Update) -> Json:
+        sounds, pictures = self._sounds, self._pictures
         costs = {
-            "vpm_ms": update.ms.get("vpm", 0.0),
-            "apm_ms": update.ms.get("apm", 0.0) + update.ms.get("vad", 0.0),
+            "vpm_ms": pictures.ms + update.ms.get("vpm", 0.0),
+            "apm_ms": sounds.ms + update.ms.get("apm", 0.0) + update.ms.get("vad", 0.0),
             "llm_prefill_ms": update.ms.get("prefill", 0.0),
             "cost_llm_ms": update.ms.get("llm", 0.0),
+            "vision_read_ms": pictures.ms,
+            "audio_read_ms": sounds.ms,
         }
-        metrics = {"event": "metrics", "cnt": self.last_number} | {name: round(v, 3) for name, v in costs.items()}
-        return [*events, end | {"kv_cache_length": self.live.positions}, metrics]
+        return {
+            "event": "metrics",
+            "cnt": self.last_number,
+            **{name: round(ms, 3) for name, ms in costs.items()},
+            "audio_expected": sounds.named > 0,
+            "audio_ok": sounds.used == sounds.named,
+            "vision_expected": pictures.named > 0,
+            "vision_ok": pictures.used == pictures.named,
+            "media_error": sounds.used + pictures.used < sounds.named + pictures.named,
+        }
 
     def _write(self, update: Update, events: list[Json]) -> None:
         event = update.event
         folder = self._rounds.get(event.frame, self._output)
         for record in update.records:
             record = record | {"src_cnt": self._number(record["src_cnt"])}
-            if record["event"] == "tts":
+            if record["event"] != "t2w":
                 folder.timing(record)
             elif isinstance(event, Speech) and len(event.samples):
                 folder.speech(event, record)
@@ -166,3 +206,8 @@ class Talk:
 
     def _number(self, frame: int) -> int:
         return next((number for first, number in reversed(self._numbers.copy()) if first <= frame), 0)
+
+
+def _completes(speech: Speech, decision: Decision) -> bool:
+    """A turn's last frame may give two pieces of speech."""
+    return speech.final or (speech.frame >= decision.frame and not decision.ends_turn)
