@@ -184,3 +184,8 @@ def test_a_models_words_cannot_control_the_terminal_or_forge_a_line(cli, words, 
     transcript = outputs(tmp_path / "out")[1]
     assert (code, len(transcript.splitlines()), "user:  \u4f60" in transcript) == (0, 1, True)
     assert "[2J" in shown and (shown + transcript).replace("\n", "").isprintable()
+
+
+def test_a_command_that_runs_out_of_memory_says_so_in_one_line(words, refused, monkeypatch):
+    monkeypatch.setattr(duplex, "run", lambda args: np.empty(2**60, np.uint8))
+    assert refused(*words).startswith("error: out of memory. Unable to allocate")

@@ -64,6 +64,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, StalledError):
             exit_now(1)
         return 1
+    except MemoryError as error:
+        if verbose:
+            traceback.print_exc()
+        print(f"error: out of memory. {one_line(str(error))}".rstrip(), file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         exit_now(128 + signal.SIGINT)

@@ -98,8 +98,8 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[Choice]:
     ours = {*VARIABLES, *_SERVER_VARIABLES}
     unknown = sorted({name for name in environ if name.startswith("OMNI_")} - ours - _OTHERS_VARIABLES)
     if unknown:  # other programs use the prefix too
-        names = ", ".join(name + _suggestion(name, ours, likeness=0.85) for name in unknown)
-        _log.warning("warning: unknown environment variables are ignored: %s", names)
+        listed = ", ".join(name + _suggestion(name, ours, likeness=0.85) for name in unknown)
+        _log.warning("warning: unknown environment variables are ignored: %s", listed)
     for variable, names in VARIABLES.items():
         value: object = environ.get(variable)
         if variable == "OMNI_T2W_PROFILE" and str(value).isdecimal():
