@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from omni_pipeline.events import Floats, Frame, Picture
 from omni_pipeline.settings import Settings
@@ -19,7 +20,7 @@ class Opening:
     duplex: bool
     raw_prompt: tuple[str, str] | None = None
     reference: Floats | None = None  # samples, for the LLM's prompt
-    voice: Floats | Path | None = None  # as it was asked for
+    voice: Floats | Path | GgufFile | None = None  # as it was asked for
     prompt_cache: GgufFile | None = None  # that voice as the flow takes it
     notices: tuple[str, ...] = ()
 
@@ -59,6 +60,15 @@ class Still:
 
 
 Part = str | Clip | Still
+Language = Literal["en", "zh"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A text to speak word for word."""
+
+    text: str
+    language: Language
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +82,7 @@ class Request:
     max_tokens: int | None = None
     thinking: bool = False
     thinking_budget: int | None = None
+    reading: Reading | None = None  # in place of messages and a reply; it does not join the history
 
     def parts(self) -> Iterator[Part]:
         return (part for _, parts in self.messages for part in parts)

@@ -24,6 +24,7 @@ from omni_pipeline.backends.builtin.llama import LlamaDecoder
 from omni_pipeline.llm import decoder, writer
 from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.llm.sampling import draw_by_rules
+from omni_pipeline.llm.vocabulary import SPELLING
 from omni_pipeline.minicpm import speaker
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.samplers import chat_code_rules
@@ -45,12 +46,16 @@ def engine(tiny):
 @pytest.fixture
 def prompts(tiny, monkeypatch):
     """Each prompt as text, with a run of n embeddings as [n]."""
-    names = [name.replace("Ġ", " ").replace("Ċ", "\n") for name in Bundle(tiny).llm.key("tokenizer.ggml.tokens")]
+    byte_of = {character: byte for byte, character in SPELLING.items()}
+    names = Bundle(tiny).llm.key("tokenizer.ggml.tokens")
     found, rewind = [], PrefixCache.rewind
+
+    def spell(tokens):
+        return bytes(byte_of[character] for token in tokens for character in names[token]).decode()
 
     def spy(self, prompt, *args, **kwargs):
         runs = itertools.groupby(prompt, lambda position: isinstance(position, int))
-        found.append("".join("".join(names[n] for n in run) if text else f"[{len(list(run))}]" for text, run in runs))
+        found.append("".join(spell(run) if text else f"[{len(list(run))}]" for text, run in runs))
         return rewind(self, prompt, *args, **kwargs)
 
     monkeypatch.setattr(PrefixCache, "rewind", spy)

@@ -20,6 +20,7 @@ from omni_pipeline.text import one_line
 COMMANDS = {
     "duplex": "hold a conversation, and write its speech, transcript and perf report",
     "serve": "be the backend of the official Demo, and serve a page to talk to",
+    "say": "read a text aloud, into a WAV file",
     "analyze": "say where a run's time went, or compare runs",
     "tune": "search queue depths, threads and placement on this host, and write a config",
     "capacity": "find how many conversations this host holds in real time",

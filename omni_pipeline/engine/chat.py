@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from omni_pipeline.engine.session import Session
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Frame, Message
-from omni_pipeline.inputs import Clip, Part, Request, Still
+from omni_pipeline.inputs import Clip, Language, Part, Reading, Request, Still
 from omni_pipeline.media.framing import check_frame, check_picture, check_sound
 
 _ROLES = ("system", "user", "assistant")
 _SHORTEST_CLIP = INPUT_RATE // 10  # one embedding's worth
+_CHINESE = re.compile("[\u3400-\u9fff]")
+_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 
 
 class Chat(Session):
@@ -53,6 +56,23 @@ class Chat(Session):
         )
         self._run.push(request, request.turn + 1)
         return request.turn
+
+    def say(self, text: str, *, language: Language | None = None) -> int:
+        """Read the text aloud, word for word, and return its turn. Its events are those of a spoken reply.
+
+        `language` is `zh` if the text has a Chinese character, and else `en`. The history stays as it is.
+        """
+        self._require("speech")
+        if not self._settings.speech:
+            raise OmniError("this chat's speech is turned off")
+        reading = check_reading(text, language)
+        if reading.language == "zh":
+            self._require("chinese")
+        self._start_clock()
+        turn = self._run.inputs
+        cut = self._count_input(self._run.timeline.now())
+        self._run.push(Request(messages=(), turn=turn, settings=self._settings, cut=cut, reading=reading), turn + 1)
+        return turn
 
     def check(
         self,
@@ -101,3 +121,15 @@ class Chat(Session):
             yield Clip(np.pad(item.astype(np.float32), (0, max(_SHORTEST_CLIP - len(item), 0))))
         else:
             raise OmniError("a message's sound holds no samples")
+
+
+def check_reading(text: str, language: Language | None) -> Reading:
+    if not isinstance(text, str) or not any(character.isalnum() for character in text):
+        raise OmniError("there is nothing to say: the text should be a string with a letter or a digit in it")
+    if found := _NOT_TEXT.search(text):
+        raise OmniError(f"the text to say holds U+{ord(found[0]):04X}, which is no character; is it in UTF-8?")
+    if language is None:
+        language = "zh" if _CHINESE.search(text) else "en"
+    if language not in ("en", "zh"):
+        raise OmniError(f"language should be en or zh, not {language!r}")
+    return Reading(text.strip(), language)

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from threadpoolctl import ThreadpoolController
@@ -18,6 +19,7 @@ from omni_pipeline.engine.chat import Chat
 from omni_pipeline.engine.conversation import Conversation
 from omni_pipeline.engine.options import Options
 from omni_pipeline.errors import OmniError
+from omni_pipeline.events import Floats
 from omni_pipeline.inputs import Opening
 from omni_pipeline.recipes import find_model
 from omni_pipeline.recipes.recipe import Recipe
@@ -26,6 +28,7 @@ from omni_pipeline.runtime.run import Run
 from omni_pipeline.runtime.timeline import Observer, Timeline
 from omni_pipeline.settings import Settings
 from omni_pipeline.settings.changes import changed, with_chat_defaults
+from omni_pipeline.weights.gguf_file import GgufFile
 
 _SWITCH_INTERVAL_S = 1e-4
 # How long work may wait for other conversations', while no listener is waiting for the rest of a turn.
@@ -98,6 +101,15 @@ class Engine:
         """Begin a turn-based chat."""
         opening = self._opening(options or Options(), duplex=False)
         return Chat(self, self._run(opening), self._recipe, opening, observer)
+
+    def make_voice(self, source: Floats | Path) -> GgufFile:
+        """A prompt cache in memory, for `Options(voice=...)`. It takes no seat.
+
+        `source` is a clip's samples, a clip's file, or the folder of one of the accuracy harness's prompt bundles.
+        """
+        if self._recipe.make_voice is None:
+            raise OmniError(f"this {self._recipe.name} engine cannot take other voices")
+        return self._recipe.make_voice(source)
 
     def close(self) -> None:
         self._pipeline.close()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from omni_pipeline.backends.builtin import BuiltinBackend
-from omni_pipeline.events import Text
+from omni_pipeline.events import Finished, Text
 from omni_pipeline.inputs import Opening, Request
 from omni_pipeline.lite.input_stages import Question
 from omni_pipeline.lite.llm_file import loadable_llm
@@ -57,12 +58,35 @@ class RequestStage(Stage):
         if isinstance(request, Opening):
             return
         script = _Script(Reply(request.turn, request.cut), request.settings)
-        for result in self._history.answer(request, text_entries(request)):
+        if request.reading:
+            results = _as_reply(request.reading.text, request)
+        else:
+            results = self._history.answer(request, text_entries(request))
+        for result in results:
             yield result
             if isinstance(result, Text):
                 yield from script.add(result.text)
                 if result.final and script.begun:
                     yield from script.end()
+
+
+def _as_reply(text: str, request: Request) -> Iterator[object]:
+    """A text to read aloud, word by word. The LLM has no part in it."""
+    turn = request.turn
+    for word in re.finditer(r"\s*\S+", text):
+        if request.cut():
+            break
+        yield Text(text=word[0], turn=turn)
+    yield Text(text="", turn=turn, final=True)
+    yield Drain()
+    yield Finished(
+        turn=turn,
+        reason="interrupted" if request.cut() else "stop",
+        prompt_tokens=0,
+        cached_tokens=0,
+        reply_tokens=0,
+        thought_tokens=0,
+    )
 
 
 class QuestionStage(Stage):

@@ -34,6 +34,7 @@ class Words:
     ends_unit: bool
     ends_turn: bool = False
     in_chat: bool = False
+    aloud: bool = False  # a whole passage that is read aloud
 
 
 class Dialogue:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from omni_pipeline.events import Text
+from omni_pipeline.events import Floats, Text
 from omni_pipeline.inputs import Opening, Request, Step
 from omni_pipeline.llm.decoder import Feed
 from omni_pipeline.llm.history import History
@@ -18,6 +19,7 @@ from omni_pipeline.minicpm.dialogue import Dialogue, Words
 from omni_pipeline.minicpm.input_stages import Sounds
 from omni_pipeline.minicpm.interfaces import Backend
 from omni_pipeline.minicpm.prompts import ChatLayout
+from omni_pipeline.minicpm.reader import Reader
 from omni_pipeline.minicpm.samplers import TokenSampler
 from omni_pipeline.minicpm.sight import Seen
 from omni_pipeline.minicpm.speaker import CHAT_WORDS
@@ -40,7 +42,8 @@ class LlmModule(LanguageModule):
     def new_stage(self, opening: Opening, seat: int) -> Stage:
         cache = self.caches[seat]
         if not opening.duplex:
-            return ChatStage(cache, ChatLayout(self._tokenizer, self._vocabulary, opening, self._unspeakable))
+            layout = ChatLayout(self._tokenizer, self._vocabulary, opening, self._unspeakable)
+            return ChatStage(cache, layout, partial(Reader, cache, self._tokenizer, self._vocabulary))
         rng = random_stream(opening.settings.seed, "llm")
         sampler = TokenSampler(opening.settings.sampling, self._vocabulary, self._unspeakable, rng)
         return DuplexStage(Dialogue(cache, self._tokenizer, self._vocabulary, sampler))
@@ -67,8 +70,9 @@ class DuplexStage(Stage):
 
 
 class ChatStage(Stage):
-    def __init__(self, cache: PrefixCache, layout: ChatLayout) -> None:
+    def __init__(self, cache: PrefixCache, layout: ChatLayout, new_reader: Callable[[Floats | None], Reader]) -> None:
         self._layout = layout
+        self._new_reader = new_reader
         self._history = History(cache, layout)
 
     def count_positions(self, item: Request, before: int) -> int:
@@ -79,6 +83,9 @@ class ChatStage(Stage):
             self._layout.reference = next(iter(sounds.embeddings), None)
             return
         request = sounds.source
+        if request.reading:
+            yield from self._new_reader(self._layout.reference).read(request, request.reading)
+            return
         entries = list(self._layout.entries(request, sounds.embeddings, pictures))
         yield from _in_conditions(self._history.answer(request, entries, hidden=request.settings.speech), request)
 

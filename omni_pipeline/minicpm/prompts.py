@@ -1,4 +1,4 @@
-"""MiniCPM-o's prompts: the system message of duplex, and the layout of turn-based chat."""
+"""MiniCPM-o's prompts: the system message of duplex, the layout of turn-based chat, and reading aloud."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from omni_pipeline.events import Floats
-from omni_pipeline.inputs import Clip, Opening, Request, Still
+from omni_pipeline.inputs import Clip, Language, Opening, Request, Still
 from omni_pipeline.llm.decoder import Position
 from omni_pipeline.llm.layout import END_THINK, THINK, ChatMl, Entry
 from omni_pipeline.llm.tokenizer import Piece, Tokenizer
@@ -18,6 +18,7 @@ _BEFORE_VOICE = "Clone the voice in the provided audio prompt."
 _AFTER_VOICE = "As an assistant, you will speak using this voice style."
 _AUDIO_START, _AUDIO_END = "<|audio_start|>", "<|audio_end|>"
 _NEVER_SAID = ":#@*()[]&/$"
+_READ_ALOUD = {"en": "Read the following text aloud. ", "zh": "读出下列文本内容。"}
 
 
 def duplex_prompt(ids: Vocabulary, opening: Opening, reference: Floats | None) -> list[Piece]:
@@ -31,6 +32,17 @@ def duplex_prompt(ids: Vocabulary, opening: Opening, reference: Floats | None) -
     elif after:
         pieces.append("\n")
     return [*pieces, after, ids["<|im_end|>"]]
+
+
+def reading_prompt(ids: Vocabulary, text: str, language: Language, reference: Floats | None) -> list[Piece]:
+    """The accuracy harness's, up to where the text follows as the reply. Its empty thought differs from a chat's."""
+    start, end = ids["<|im_start|>"], ids["<|im_end|>"]
+    pieces: list[Piece] = []
+    if reference is not None:
+        voice: list[Piece] = [ids[_AUDIO_START], reference, ids[_AUDIO_END]]
+        pieces += [start, "system\nPlease imitate the reference voice", *voice, end, "\n"]
+    pieces += [start, "user\n", _READ_ALOUD[language], text, end, "\n"]
+    return [*pieces, start, "assistant\n", ids[THINK], "\n", ids[END_THINK], "\n", ids["<|tts_bos|>"]]
 
 
 def _raw_prompt(ids: Vocabulary, raw: tuple[str, str], reference: Floats | None) -> list[Piece]:

@@ -17,6 +17,7 @@ from omni_pipeline.settings import Sampling
 
 CHUNK_CODES = 25
 CHAT_WORDS = 10  # tokens in one condition of a chat: the model was trained on this number
+MOST_PASSAGE_CODES = 2000  # for a passage that is read aloud
 
 _MOST_CHAT_CODES = 500  # for one condition
 _TEXT_EOS = 151692  # a row of emb_text, like AUDIO_BOS
@@ -72,16 +73,18 @@ class Speaker:
         yield from self._draw(codes, CHUNK_CODES, rules)
         return codes
 
-    def recite(self, condition: Floats, last: bool, sampling: Sampling) -> Iterator[Call | list[int]]:
-        """One condition of a chat's reply. Yield the codes a second at a time, wherever the conditions end."""
+    def recite(
+        self, condition: Floats, last: bool, sampling: Sampling, most: int = _MOST_CHAT_CODES
+    ) -> Iterator[Call | list[int]]:
+        """A passage, or a condition of a chat. Yield the codes a second at a time, wherever the conditions end."""
         rows = list(condition)
         if last:
             rows.append(self._conditioner.text_row(_TEXT_EOS))
         rows.append(self._conditioner.audio_bos)
-        self.window.begin_unit(len(rows) + _MOST_CHAT_CODES)
+        self.window.begin_unit(len(rows) + most)
         self.window.hold(rows)
         codes = self._recited
-        limit = len(codes) + _MOST_CHAT_CODES
+        limit = len(codes) + most
         while len(codes) < limit:
             second_ends = (len(codes) // CHUNK_CODES + 1) * CHUNK_CODES
             yield from self._draw(codes, min(second_ends, limit), chat_code_rules(sampling))

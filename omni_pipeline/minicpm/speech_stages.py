@@ -15,7 +15,7 @@ from omni_pipeline.llm.seat import Seat
 from omni_pipeline.minicpm.bundle import MEL_BINS, Bundle
 from omni_pipeline.minicpm.dialogue import Words
 from omni_pipeline.minicpm.interfaces import Backend, CodeWindow, Flow, Vocoder, close_network
-from omni_pipeline.minicpm.speaker import Conditioner, Speaker
+from omni_pipeline.minicpm.speaker import MOST_PASSAGE_CODES, Conditioner, Speaker
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE, SILENCE_CODE, WINDOW_CODES, CodeBuffer, WaveStream, mel_frames
 from omni_pipeline.minicpm.voice_file import voice_temperature
 from omni_pipeline.runtime.batch import Call, batched
@@ -32,6 +32,7 @@ class Codes:
     turn: int
     seed: int
     ends_turn: bool
+    aloud: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,11 @@ class TtsStage(Stage):
             self._speaker = Speaker(self._seat, self._conditioner, random_stream(seed, "tts", words.turn))
         speaker = self._speaker
         condition = self._conditioner(words.tokens, words.hidden)
-        if words.in_chat:
+        if words.aloud:
+            for result in speaker.recite(condition, True, sampling, MOST_PASSAGE_CODES):
+                yield result if isinstance(result, Call) else Codes(result, words.turn, seed, False, aloud=True)
+            yield self._hand_on(speaker.rest_of_recital(), words)
+        elif words.in_chat:
             for result in speaker.recite(condition, words.ends_turn, sampling):
                 yield result if isinstance(result, Call) else Codes(result, words.turn, seed, ends_turn=False)
             if words.ends_turn:
@@ -83,10 +88,10 @@ class TtsStage(Stage):
             yield from speaker.read(condition, sampling)
 
     def _hand_on(self, codes: list[int], words: Words) -> Codes:
-        if words.ends_turn:
+        if words.ends_turn or words.aloud:  # each passage starts from an empty seat
             self._speaker = None
             self._seat.clear()
-        return Codes(codes, words.turn, words.settings.seed, words.ends_turn)
+        return Codes(codes, words.turn, words.settings.seed, words.ends_turn, words.aloud)
 
 
 class FlowModule(Module):
@@ -120,7 +125,7 @@ class FlowStage(Stage):
 
     def process(self, item: Codes) -> Iterator[object]:
         if self._turn is None:
-            self._turn = item, CodeBuffer(), random_stream(item.seed, "flow", item.turn)
+            self._turn = item, CodeBuffer(item.aloud), random_stream(item.seed, "flow", item.turn)
         _, buffer, rng = self._turn
         for codes, final in buffer.add(item.codes, item.ends_turn):
             noise = rng.standard_normal((MEL_BINS, mel_frames(len(codes), final)), np.float32) * self._temperature

@@ -30,9 +30,10 @@ def mel_frames(codes: int, final: bool) -> int:
 class CodeBuffer:
     """One turn's codes, cut into windows. Each window is (codes, final)."""
 
-    def __init__(self) -> None:
-        self._codes = [SILENCE_CODE] * LOOK_AHEAD
-        self._first = True
+    def __init__(self, aloud: bool = False) -> None:
+        """Reading `aloud` follows the accuracy harness: no silence in front, and no short first window."""
+        self._codes = [] if aloud else [SILENCE_CODE] * LOOK_AHEAD
+        self._first = not aloud
 
     def add(self, codes: Sequence[int], ends_turn: bool) -> Iterator[tuple[list[int], bool]]:
         self._codes += codes
@@ -44,7 +45,7 @@ class CodeBuffer:
             del self._codes[: len(window) - LOOK_AHEAD]
             yield window, False
         if ends_turn:
-            yield self._codes, True
+            yield self._codes + [SILENCE_CODE] * (LOOK_AHEAD - len(self._codes)), True
 
 
 class WaveStream:

@@ -10,6 +10,7 @@ import gguf
 
 from omni_pipeline.events import Floats
 from omni_pipeline.weights.gguf_file import GgufFile, write_gguf
+from omni_pipeline.weights.held_file import HeldFile
 
 VERSION = 2  # the official file's
 _KEYS = "mtmd.prompt_cache."
@@ -100,6 +101,12 @@ def write_voice(path: Path, bundle: _Files, steps: int, voice: Voice[Floats]) ->
     for name, values in voice._asdict().items():
         writer.add_tensor(f"prompt_cache.{name}", values)
     write_gguf(writer)
+
+
+def hold_voice(origin: Path, bundle: _Files, voice: Voice[Floats]) -> GgufFile:
+    """What `write_voice` would write, in memory."""
+    tensors = {f"prompt_cache.{name}": values for name, values in voice._asdict().items()}
+    return HeldFile(origin, {_FLOW_KEY: _flow_mark(bundle)}, tensors)
 
 
 def _flow_mark(bundle: _Files) -> str:

@@ -74,7 +74,7 @@ class Minicpm(Model):
         def prepare(opening: Opening) -> Opening:
             return voices.resolve(replace(opening, reference=reference) if opening.reference is None else opening)
 
-        abilities = {"duplex", "sound", "typing", "thinking"}
+        abilities = {"duplex", "sound", "typing", "thinking", "chinese"}
         if settings.vision:
             abilities.add("pictures")
         if settings.speech:
@@ -88,6 +88,7 @@ class Minicpm(Model):
             abilities=frozenset(abilities),
             prepare=prepare,
             facts=self._facts(),
+            make_voice=voices.make if settings.speech else None,
         )
 
     def _facts(self) -> dict[str, str]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from omni_pipeline.backends import check_llm
 from omni_pipeline.backends.builtin.quantise import quantised
+from omni_pipeline.events import Floats
 from omni_pipeline.inputs import Opening
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Node
@@ -25,6 +27,7 @@ class Recipe:
     decider: str  # the stage that yields each frame's Decision
     input_is_clock: bool = False  # it times its playback by the frames, so those must not outrun the work
     facts: Mapping[str, str] = field(default_factory=dict)  # for the start-up lines and the report
+    make_voice: Callable[[Floats | Path], GgufFile] | None = None
 
 
 def llm_to_load(file: GgufFile, settings: Settings, placement: Placement) -> GgufFile:

@@ -5,15 +5,21 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+import soxr
 
+from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.llm.sampling import finite, random_stream
+from omni_pipeline.media.framing import check_sound
+from omni_pipeline.media.recording import read_voice
+from omni_pipeline.media.source import Source
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, SILENCE_CODE
-from omni_pipeline.minicpm.voice_file import voice_shapes, write_voice
+from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, OUTPUT_RATE, SILENCE_CODE
+from omni_pipeline.minicpm.voice_file import Voice, voice_shapes, write_voice
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.voices.features import flow_mel
-from omni_pipeline.voices.models import speaker_vector, speech_codes
+from omni_pipeline.voices.models import MODELS_NEEDED, find_models, speaker_vector, speech_codes
+from omni_pipeline.voices.prompt_bundle import PromptBundle, read_prompt_bundle
 
 # Each second of a clip adds 35 MB to the file, and to what every window of speech attends to.
 LONGEST_CLIP_S = 15
@@ -30,18 +36,46 @@ def clip_problem(samples: Floats) -> str | None:
 
 def make_voice(path: Path, bundle: Bundle, models: Path, clip: tuple[Floats, Floats], steps: int, threads: int) -> None:
     """Write a voice file at `path`. `clip` is the same sound at 16 and at 24 kHz."""
+    write_voice(path, bundle, steps, run_flow(bundle, analyse_clip(bundle, models, clip, threads), steps, threads))
+
+
+def read_source(source: Floats | Path, bundle: Bundle, models: Path | None, threads: int) -> PromptBundle:
+    """From a clip's samples, a clip's file, or a prompt bundle's folder. `models` is the `voice_models` setting."""
+    if isinstance(source, Path) and source.is_dir():
+        return read_prompt_bundle(source, _speaker_size(bundle))
+    if isinstance(source, Path):
+        file = Source(source)
+        clip = read_voice(file), read_voice(file, OUTPUT_RATE)
+    else:
+        samples = check_sound(source, "a voice's clip").astype(np.float32)
+        clip = samples, soxr.resample(samples, INPUT_RATE, OUTPUT_RATE)
+    if problem := clip_problem(clip[0]):
+        raise OmniError(f"{source if isinstance(source, Path) else 'the clip'}: {problem}")
+    folder = find_models(bundle, models)
+    if folder is None:
+        raise OmniError(f"making a voice {MODELS_NEEDED}")
+    return analyse_clip(bundle, folder, clip, threads)
+
+
+def analyse_clip(bundle: Bundle, models: Path, clip: tuple[Floats, Floats], threads: int) -> PromptBundle:
+    at_16_khz, at_24_khz = clip
+    codes = speech_codes(models, at_16_khz, threads)
+    speaker = speaker_vector(models, at_16_khz, threads, _speaker_size(bundle))
+    return PromptBundle(codes + [SILENCE_CODE] * LOOK_AHEAD, speaker, flow_mel(at_24_khz, 2 * len(codes)))
+
+
+def run_flow(bundle: Bundle, prompt: PromptBundle, steps: int, threads: int) -> Voice[Floats]:
     from omni_pipeline.backends.builtin.flow import prompt_state
     from omni_pipeline.backends.builtin.layers import Target, bind
 
-    at_16_khz, at_24_khz = clip
-    (speaker_size,) = voice_shapes(bundle, steps).spk_cb
-    codes = speech_codes(models, at_16_khz, threads)
-    speaker = speaker_vector(models, at_16_khz, threads, speaker_size)
-    mel = flow_mel(at_24_khz, 2 * len(codes))
-    noise = random_stream(0, "voice").standard_normal(mel.shape, np.float32)
+    noise = random_stream(0, "voice").standard_normal(prompt.mel.shape, np.float32)
     target = Target(bind(Placement("cpu", threads)))
-    window = codes + [SILENCE_CODE] * LOOK_AHEAD
-    voice = prompt_state(bundle, target, steps, window, speaker, mel, noise)
+    voice = prompt_state(bundle, target, steps, prompt.codes, prompt.speaker, prompt.mel, noise)
     for values in voice:
         finite(values, "the new voice")
-    write_voice(path, bundle, steps, voice)
+    return voice
+
+
+def _speaker_size(bundle: Bundle) -> int:
+    (size,) = voice_shapes(bundle, steps=1).spk_cb
+    return size

@@ -19,6 +19,9 @@ from omni_pipeline.weights.hub import fetch, look_up, require_space
 TOKENIZER = "speech_tokenizer_v2_25hz.onnx"
 SPEAKER = "campplus.onnx"
 MODELS = TOKENIZER, SPEAKER
+MODELS_NEEDED = (
+    f"takes {TOKENIZER} and {SPEAKER}: `omni-pipeline voice` fetches them, or --voice-models names their folder"
+)
 _REPO = "openbmb/MiniCPM-o-4_5"
 _IN_REPO = "assets/token2wav"
 

@@ -1,4 +1,4 @@
-"""The voices that conversations bring as clips. The last few stay in the cache."""
+"""An engine's other voices. Of those that conversations bring as clips, the last few stay in the cache."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.inputs import Opening
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
-from omni_pipeline.minicpm.voice_file import VERSION, check_voice
+from omni_pipeline.minicpm.voice_file import VERSION, check_voice, hold_voice
 from omni_pipeline.settings import Settings
-from omni_pipeline.voices.making import LONGEST_CLIP_S, clip_problem, make_voice
-from omni_pipeline.voices.models import MODELS, find_models
+from omni_pipeline.voices.making import LONGEST_CLIP_S, clip_problem, make_voice, read_source, run_flow
+from omni_pipeline.voices.models import MODELS, MODELS_NEEDED, find_models
 from omni_pipeline.weights.cache import derived
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -42,6 +42,9 @@ class VoiceStore:
         may_speak = opening.settings.speech if opening.duplex else self._settings.speech  # a chat can turn speech on
         if voice is None or not may_speak:
             return opening
+        if isinstance(voice, GgufFile):
+            check_voice(self._bundle, voice, self._bundle.ode_steps)
+            return replace(opening, prompt_cache=voice)
         if isinstance(voice, Path):
             return replace(opening, prompt_cache=self._open(voice))
         clip = voice[: LONGEST_CLIP_S * INPUT_RATE].astype(np.float32)
@@ -49,12 +52,22 @@ class VoiceStore:
             return opening.noting(f"the voice is not used, since {problem}")
         models = find_models(self._bundle, self._settings.voice_models)
         if models is None:
-            advice = "`omni-pipeline voice` fetches them, or --voice-models names their folder"
-            return opening.noting(f"the voice is not used, since that takes {' and '.join(MODELS)}: {advice}")
+            return opening.noting(f"the voice is not used, since that {MODELS_NEEDED}")
         if len(clip) < len(voice):
             opening = opening.noting(f"only the voice's first {LONGEST_CLIP_S} s are used")
         with self._lock:
             return replace(opening, prompt_cache=self._open(self._cached(clip, models)))
+
+    def make(self, source: Floats | Path) -> GgufFile:
+        """A voice that is on no disk, and lasts for as long as something refers to it."""
+        bundle, threads = self._bundle, self._threads()
+        with self._lock:
+            prompt = read_source(source, bundle, self._settings.voice_models, threads)
+            voice = run_flow(bundle, prompt, bundle.ode_steps, threads)
+        return hold_voice(source if isinstance(source, Path) else Path("the voice"), bundle, voice)
+
+    def _threads(self) -> int:
+        return place(self._settings, ["flow"])["flow"].threads
 
     def _open(self, path: Path) -> GgufFile:
         file = GgufFile(path)
@@ -69,7 +82,7 @@ class VoiceStore:
             return self._last[name]
 
         def write(path: Path) -> None:
-            threads = place(self._settings, ["flow"])["flow"].threads
+            threads = self._threads()
             make_voice(path, bundle, models, (clip, soxr.resample(clip, INPUT_RATE, OUTPUT_RATE)), steps, threads)
 
         path = derived(bundle["flow_matching"].path, name, VERSION, write)
