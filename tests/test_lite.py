@@ -12,19 +12,16 @@ import numpy as np
 import pytest
 import soundfile
 from helpers import ROOT, converse, only, quiet, speech_of, text_of, transcribe
+from lite_inputs import sound_of
 
-from omni_pipeline import Decision, Frame, Heard, Interrupted, OmniError, Recording, Settings, Speech, open_engine
+from omni_pipeline import Decision, Frame, Heard, Interrupted, OmniError, Settings, Speech, open_engine
 from omni_pipeline.commands.duplex import SAMPLE
 
 
 @pytest.fixture(scope="module")
 def engine(lite_models):
-    with open_engine() as engine:
+    with open_engine(Settings(vision=False)) as engine:
         yield engine
-
-
-def sound_of(path):
-    return np.concatenate([frame.sound for frame in Recording(path)])
 
 
 def talk(engine, *parts, **options):
@@ -129,21 +126,6 @@ def test_every_shared_form_of_the_question(engine, shared):
     assert replies.pop("no-audio-track.mp4") == ""
     assert len(replies) > 10
     assert [name for name, reply in replies.items() if "Paris" not in reply] == []
-
-
-@pytest.mark.slow
-def test_it_says_that_it_is_blind(cli, engine, tmp_path):
-    from PIL import Image
-
-    with engine.start() as conversation, pytest.raises(OmniError, match="no vision"):
-        conversation.push(Frame(quiet(1), (np.zeros((8, 8, 3), np.uint8),)))
-    Image.new("RGB", (8, 8)).save(tmp_path / "still.png")
-    code, _, lines = cli(
-        "duplex", "--image", tmp_path / "still.png", "--no-tts", "--stream-interval", 0, "-o", tmp_path
-    )
-    assert code == 0
-    assert any("blind" in line for line in lines)
-    assert "Paris" in (tmp_path / "transcript.txt").read_text()
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, loud, only, quiet, speech_of, text_of, transcribe
 from test_chat import ask, said
 
-from omni_pipeline import Finished, Frame, Heard, Message, OmniError, Options, Recording, Speech, open_engine
+from omni_pipeline import Finished, Frame, Heard, Message, OmniError, Options, Recording, Settings, Speech, open_engine
 from omni_pipeline.commands.duplex import SAMPLE
 from omni_pipeline.media.recording import read_voice
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def engine(lite_models):
-    with open_engine() as engine:
+    with open_engine(Settings(vision=False)) as engine:
         yield engine
 
 

@@ -21,6 +21,7 @@ from omni_pipeline.commands.view import View, dropped, notice, print_engine, pro
 from omni_pipeline.devices.peaks import watch_devices
 from omni_pipeline.events import INPUT_RATE, Frame
 from omni_pipeline.media.microphone import Microphone
+from omni_pipeline.media.pictures import read_picture
 from omni_pipeline.media.recording import NumberedFrames, Recording
 from omni_pipeline.perf.reading import REPORT_NAME
 from omni_pipeline.perf.summary import summary_lines
@@ -42,8 +43,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     media = "audio or video; - is standard input (default: the built-in question)"
     source.add_argument("--input", type=Path, metavar="FILE", help=media)
     source.add_argument("--test", nargs=2, metavar=("PREFIX", "N"), help="N frames: PREFIX0000.wav and .jpg, and on")
-    source.add_argument("--mic", action="store_true", help="talk live, until Ctrl-C; wear headphones")
-    parser.add_argument("--image", type=Path, metavar="FILE", help="a still, shown during every second of --input")
+    source.add_argument("--mic", action="store_true", help="talk live, until Ctrl-C")
+    parser.add_argument("--image", type=Path, metavar="FILE", help="a still, shown during every second of the input")
     parser.add_argument("--tail", type=whole_number, default=0, metavar="S", help="seconds of silence after the input")
     pace = "time between seconds of input (default: 1000; 0: unpaced)"
     parser.add_argument("--stream-interval", type=whole_number, default=1000, metavar="MS", help=pace)
@@ -81,12 +82,12 @@ def _summarise(destination: Destination) -> None:
 
 
 def _open_source(args: argparse.Namespace, pictures: bool) -> Input:
-    if args.image and (args.test or args.mic):
-        raise OmniError("--image goes with --input, not with --test or --mic")
+    if args.image and args.test:
+        raise OmniError("--image goes with --input or --mic, not with --test")
     if args.mic:
         if args.stream_interval != 1000 or args.tail:
             raise OmniError("--mic runs in real time, so it takes neither --stream-interval nor --tail")
-        return Microphone()
+        return Microphone(read_picture(args.image) if args.image else None)
     if not args.test:
         return Recording(args.input or SAMPLE, args.image, pictures=pictures)
     prefix, count = args.test
@@ -97,12 +98,9 @@ def _open_source(args: argparse.Namespace, pictures: bool) -> Input:
 
 def _notices(model: Model, source: Input) -> Iterator[str]:
     yield from source.notices
-    if isinstance(model, Lite):
-        if source.has_pictures:
-            yield "the lite engine is blind, so the input's pictures are not used; -m runs MiniCPM-o"
-        if ignored := ignored_settings(model.settings):
-            yield f"the lite engine has no use for {', '.join(ignored)}; -m runs MiniCPM-o"
-    elif source.has_pictures and "vpm" not in model.stages:
+    if isinstance(model, Lite) and (ignored := ignored_settings(model.settings)):
+        yield f"the lite engine has no use for {', '.join(ignored)}; -m runs MiniCPM-o"
+    if source.has_pictures and "vpm" not in model.stages:
         yield "vision is off, so the input's pictures are not used"
 
 

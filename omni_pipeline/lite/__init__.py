@@ -1,1 +1,1 @@
-"""A small cascade of trained models on the same runtime. It is blind and English-only."""
+"""A small cascade of trained models on the same runtime. It sees, listens and speaks, in English only."""

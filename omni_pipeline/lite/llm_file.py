@@ -1,4 +1,4 @@
-"""A Llama checkpoint in safetensors as a GGUF file, converted once into the cache."""
+"""A Llama checkpoint, or the Llama inside SmolVLM's, as a GGUF file. It is converted once, into the cache."""
 
 from __future__ import annotations
 
@@ -17,19 +17,23 @@ from omni_pipeline.weights.gguf_file import GgufFile, write_gguf
 _FORMAT_VERSION = 1
 # Decoding is bound by memory traffic, which this halves against F16.
 _QUANTISATION = gguf.GGMLQuantizationType.Q8_0
+_VISION_PARTS = ("model.vision_model.", "model.connector.")
 
 _log = logging.getLogger(__name__)
 
 
-def loadable_llm(models: Models) -> GgufFile:
-    return GgufFile(derived(models["llm"], "llm.gguf", _FORMAT_VERSION, partial(write_llm, models)), models["llm"])
+def loadable_llm(models: Models, role: str = "llm") -> GgufFile:
+    """`role` is "llm" or "vlm"."""
+    files = {f"llm{part}": models[f"{role}{part}"] for part in ("", "_config", "_tokens")}
+    return GgufFile(derived(files["llm"], "llm.gguf", _FORMAT_VERSION, partial(write_llm, files)), files["llm"])
 
 
 def write_llm(
     models: Models, path: Path, kind: gguf.GGMLQuantizationType = _QUANTISATION, template: str | None = None
 ) -> None:
     _log.info("converting the language model; this happens once")
-    config = read_json(models["llm_config"])
+    whole_config = read_json(models["llm_config"])
+    config = whole_config.get("text_config", whole_config)
     writer = gguf.GGUFWriter(path, "llama")
     heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
     writer.add_block_count(config["num_hidden_layers"])
@@ -49,7 +53,9 @@ def write_llm(
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     with reading(models["llm"]), safe_open(models["llm"], "pt") as file:
         for key in file.keys():  # noqa: SIM118 - it is not a mapping
-            name = str(names.get_name(key, (".weight",)))
+            if key.startswith(_VISION_PARTS):
+                continue
+            name = str(names.get_name(key.replace("text_model.", ""), (".weight",)))
             values = file.get_tensor(key).float().numpy()
             if count := heads.get(name.split(".")[-2]):  # llama.cpp's RoPE turns neighbours, not halves
                 values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
@@ -61,9 +67,9 @@ def write_llm(
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any]) -> None:
-    vocabulary = tokenizer["model"]["vocab"]
+    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary = tokenizer["model"]["vocab"] | special
     tokens = sorted(vocabulary, key=vocabulary.get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
     kinds = [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
     writer.add_tokenizer_model("gpt2")

@@ -1,73 +1,126 @@
-"""`lite`'s LLM as a module. A duplex conversation is a chat whose history keeps only what the listener heard."""
+"""`lite`'s language models as a module, and its stage in a turn-based chat."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.events import Finished, Text
-from omni_pipeline.inputs import Opening, Request
-from omni_pipeline.lite.input_stages import Question
+from omni_pipeline.inputs import Opening, Part, Request, Still
+from omni_pipeline.lite.answering import ENGLISH_ONLY, QuestionStage
+from omni_pipeline.lite.history import LiteHistory, Reader
+from omni_pipeline.lite.items import ForeignRequest, Seen
 from omni_pipeline.lite.llm_file import loadable_llm
 from omni_pipeline.lite.models import Models
-from omni_pipeline.lite.phrases import Phrases
 from omni_pipeline.lite.playback import Reply
-from omni_pipeline.lite.speech_stages import Phrase
-from omni_pipeline.llm.history import History
-from omni_pipeline.llm.layout import ChatMl, Entry, plain_instruction, text_entries
+from omni_pipeline.lite.script import Script
+from omni_pipeline.lite.vlm_layout import VlmLayout
+from omni_pipeline.llm.layout import ChatMl, Entry, plain_instruction
 from omni_pipeline.llm.module import LanguageModule
-from omni_pipeline.llm.prefix import PrefixCache, RollingCache
+from omni_pipeline.llm.prefix import RollingCache
+from omni_pipeline.llm.tokenizer import Piece
 from omni_pipeline.llm.vocabulary import Vocabulary
-from omni_pipeline.llm.window import require_context
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.runtime.stage import Drain, Stage
-from omni_pipeline.settings import Settings
+from omni_pipeline.runtime.stage import Drain, Module, Stage
+from omni_pipeline.weights.gguf_file import GgufFile
 
 SYSTEM_PROMPT = "You are a helpful voice assistant. Answer in plain spoken English. Keep facts to one sentence."
-_MOST_TOKENS = 256  # in one duplex reply: about a minute of speech
-_FINISH_FROM = 200  # from here on, it stops at the end of a sentence
-_LEAST_QUESTION = 32  # tokens
+_SEEING_PROMPT = ""  # under the other prompt, SmolVLM answers in single words
 
 
-class SmolLmModule(LanguageModule):
-    def __init__(self, backend: BuiltinBackend, models: Models, placement: Placement) -> None:
-        file = loadable_llm(models)
+class _Smol(LanguageModule):
+    """One of the two language models."""
+
+    def __init__(
+        self, backend: BuiltinBackend, file: GgufFile, placement: Placement, layout: type[ChatMl | VlmLayout]
+    ) -> None:
         self._vocabulary = Vocabulary(file)
+        self._layout = layout
         decoder, self._tokenizer = backend.llm(file, placement)
         super().__init__(decoder)
 
-    def new_stage(self, opening: Opening, seat: int) -> Stage:
-        layout = ChatMl(self._tokenizer, self._vocabulary, plain_instruction(opening, SYSTEM_PROMPT))
+    def reader(self, opening: Opening, seat: int, default_prompt: str) -> Reader:
+        layout = self._layout(self._tokenizer, self._vocabulary, plain_instruction(opening, default_prompt))
         if not opening.duplex:
-            return RequestStage(self.caches[seat], layout)
+            return Reader(self.caches[seat], layout)
         self.caches[seat].clear()  # the rolling cache keeps its own account of the seat
-        return QuestionStage(RollingCache(self.decoder, seat), layout)
+        return Reader(RollingCache(self.decoder, seat), layout)
+
+
+class SmolLmModule(Module):
+    """SmolLM2 is the better talker, so it answers until a conversation shows a picture. SmolVLM then takes over."""
+
+    def __init__(self, backend: BuiltinBackend, models: Models, shared_cores: bool, placement: Placement) -> None:
+        # Both are converted before either loads, so that the first start needs no more memory than the others.
+        text_file = loadable_llm(models)
+        seeing_file = loadable_llm(models, "vlm") if "vlm" in models else None
+        self._shared_cores = shared_cores
+        self._text = _Smol(backend, text_file, placement, ChatMl)
+        self._seeing = _Smol(backend, seeing_file, placement, VlmLayout) if seeing_file else None
+
+    def warm_up(self) -> None:
+        self._text.warm_up()
+        if self._seeing:
+            self._seeing.warm_up()
+
+    def new_stage(self, opening: Opening, seat: int) -> Stage:
+        seeing = self._seeing.reader(opening, seat, _SEEING_PROMPT) if self._seeing else None
+        history = LiteHistory(self._text.reader(opening, seat, SYSTEM_PROMPT), seeing)
+        if opening.duplex:
+            return QuestionStage(history, self._shared_cores)
+        return RequestStage(history, self._shared_cores)
+
+    def close(self) -> None:
+        self._text.close()
+        if self._seeing:
+            self._seeing.close()
 
 
 class RequestStage(Stage):
     """Answers the requests of a turn-based chat."""
 
-    def __init__(self, cache: PrefixCache, layout: ChatMl) -> None:
-        self._history = History(cache, layout)
+    def __init__(self, history: LiteHistory, shared_cores: bool) -> None:
+        self._history = history
+        self._shared_cores = shared_cores
 
     def count_positions(self, item: Request, before: int) -> int:
-        return self._history.count_positions(item, before)
+        """The pictures that will be shown are in `before`, with their marks."""
+        messages = tuple(
+            (role, tuple(part for part in parts if not isinstance(part, Still))) for role, parts in item.messages
+        )
+        return self._history.count_positions(replace(item, messages=messages), before)
 
     def process(self, request: Opening | Request) -> Iterator[object]:
         if isinstance(request, Opening):
             return
-        script = _Script(Reply(request.turn, request.cut), request.settings)
+        script = Script(Reply(request.turn, request.cut), request.settings, self._shared_cores)
+        for result in self._reply(request):
+            if not isinstance(result, Text):
+                yield result
+                continue
+            # SmolVLM's first word comes after a space.
+            text = result.text.lstrip() if self._history.sees and not script.has_text else result.text
+            yield replace(result, text=text)
+            yield from script.add(text)
+            if result.final and script.has_text:
+                yield from script.end()
+
+    def _reply(self, request: Request) -> Iterator[object]:
         if request.reading:
-            results = _as_reply(request.reading.text, request)
-        else:
-            results = self._history.answer(request, text_entries(request))
-        for result in results:
-            yield result
-            if isinstance(result, Text):
-                yield from script.add(result.text)
-                if result.final and script.begun:
-                    yield from script.end()
+            return _as_reply(request.reading.text, request)
+        if isinstance(request, ForeignRequest):
+            return _as_reply(ENGLISH_ONLY, request)
+        if any(isinstance(part, Seen) for part in request.parts()):
+            self._history.open_eyes()
+        return self._history.answer(request, [Entry(role, _items(parts)) for role, parts in request.messages])
+
+
+def _items(parts: tuple[Part, ...]) -> list[list[Piece]]:
+    """A message's pictures and then its text, the order in which SmolVLM was trained."""
+    pictures: list[list[Piece]] = [[part.embeddings] for part in parts if isinstance(part, Seen)]
+    return pictures + [[part] for part in parts if isinstance(part, str)]
 
 
 def _as_reply(text: str, request: Request) -> Iterator[object]:
@@ -87,88 +140,3 @@ def _as_reply(text: str, request: Request) -> Iterator[object]:
         reply_tokens=0,
         thought_tokens=0,
     )
-
-
-class QuestionStage(Stage):
-    """Answers the spoken questions of a duplex conversation."""
-
-    def __init__(self, cache: RollingCache, layout: ChatMl) -> None:
-        self._cache = cache
-        self._layout = layout
-        self._history = History(cache, layout)
-        self._last: tuple[str, Reply] | None = None  # a question and its reply
-
-    def process(self, item: Opening | Question) -> Iterator[object]:
-        if isinstance(item, Question):
-            yield from self._answer(item)
-            return
-        request = _request(item.settings, Reply(turn=0))
-        empty = self._layout.prompt([Entry("user", [])], request)
-        require_context(self._cache.capacity, len(empty) + _LEAST_QUESTION + _MOST_TOKENS)
-        yield from self._cache.feed(empty, logits=False)  # the system prompt, ahead of the first question
-
-    def _answer(self, question: Question) -> Iterator[object]:
-        request = _request(question.settings, question.reply)
-        text = self._settle_last_round(request) + question.text
-        while len(self._layout.prompt([Entry("user", [[text]])], request)) + _MOST_TOKENS > self._cache.capacity:
-            text = text[len(text) // 8 + 1 :]
-        self._last = text, question.reply
-        script = _Script(question.reply, question.settings)
-        pieces: list[str] = []
-        for result in self._history.answer(request, [Entry("user", [[text]])]):
-            if not isinstance(result, Text):
-                yield result
-            elif result.final or _long_enough(pieces, result.text):
-                break
-            else:
-                pieces.append(result.text)
-                yield from script.add(result.text)
-        yield from script.end()
-
-    def _settle_last_round(self, request: Request) -> str:
-        """Keep what was heard of the last reply. If nothing was, the user had only paused: return their words."""
-        if self._last is None:
-            return ""
-        asked, reply = self._last
-        if not reply.heard:
-            self._history.rounds.pop()
-            return f"{asked} "
-        self._history.rounds[-1].append(self._layout.reply(reply.heard, request))
-        return ""
-
-
-def _request(settings: Settings, reply: Reply) -> Request:
-    settings = settings.changed({"sampling.length_penalty": 1.0})  # the default is meant for MiniCPM-o's turns
-    return Request(messages=(), turn=reply.turn, settings=settings, cut=lambda: reply.cut_off, max_tokens=_MOST_TOKENS)
-
-
-def _long_enough(pieces: list[str], following: str) -> bool:
-    return len(pieces) >= _FINISH_FROM and pieces[-1].endswith((".", "!", "?")) and following[:1].isspace()
-
-
-class _Script:
-    """Hands one reply's text on for speech, a phrase at a time."""
-
-    def __init__(self, reply: Reply, settings: Settings) -> None:
-        self._reply = reply
-        self._settings = settings
-        self._phrases = Phrases()
-
-    @property
-    def begun(self) -> bool:
-        return bool(self._phrases.count or self._phrases.rest.strip())
-
-    def add(self, text: str) -> Iterator[Phrase | Drain]:
-        if phrase := self._phrases.add(text):
-            yield from self._say(phrase, self._phrases.count - 1, final=False)
-            yield Drain()  # the listener needs this phrase before the next, so it gets the CPUs to itself
-
-    def end(self) -> Iterator[Phrase]:
-        return self._say(self._phrases.rest, self._phrases.count, final=True)
-
-    def _say(self, text: str, index: int, final: bool) -> Iterator[Phrase]:
-        if not self._settings.speech:
-            self._reply.plan(text, 0)
-            self._reply.made(0, final)
-        elif not self._reply.cut_off:
-            yield Phrase(self._reply, self._settings.seed, index, final, text)

@@ -16,6 +16,7 @@ from omni_pipeline.weights.hub import look_up, reaching
 
 _WHISPER = "openai/whisper-base"
 _LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_VLM = "HuggingFaceTB/SmolVLM-500M-Instruct"
 _VOICES = "rhasspy/piper-voices"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 FILES = {
@@ -28,9 +29,16 @@ FILES = {
     "voice": (_VOICES, _VOICE),
     "voice_config": (_VOICES, f"{_VOICE}.json"),
 }
+VISION_FILES = {
+    "vlm": (_VLM, "model.safetensors"),
+    "vlm_config": (_VLM, "config.json"),
+    "vlm_tokens": (_VLM, "tokenizer.json"),
+}
 DESCRIPTION = "whisper-base + SmolLM2-360M-Instruct (Q8_0) + Piper en_US-ljspeech-medium"
+VISION_DESCRIPTION = "SmolVLM-500M-Instruct (Q8_0)"
 
-WEIGHT_BYTES = 900_000_000  # of all four, once loaded
+WEIGHT_BYTES = 900_000_000  # once loaded, without vision
+VISION_BYTES = 830_000_000  # the tower, and a second LLM with the first's dimensions
 LLM_VALUES = 362_000_000
 CACHE_BYTES_PER_POSITION = 32 * 2 * 320 * 2  # the LLM's layers, keys and values, their width, and F16
 LONGEST_CONTEXT = 8192
@@ -40,11 +48,12 @@ Models = dict[str, Path]
 _log = logging.getLogger(__name__)
 
 
-def find_models() -> Models:
+def find_models(vision: bool = True) -> Models:
     """The path of each file. The network is asked only for what the cache lacks."""
-    cached = {role: huggingface_hub.try_to_load_from_cache(*where) for role, where in FILES.items()}
+    files = FILES | VISION_FILES if vision else FILES
+    cached = {role: huggingface_hub.try_to_load_from_cache(*where) for role, where in files.items()}
     models = {role: Path(path) for role, path in cached.items() if isinstance(path, str)}
-    missing = {role: where for role, where in FILES.items() if role not in models}
+    missing = {role: where for role, where in files.items() if role not in models}
     repos = ", ".join(dict.fromkeys(repo for repo, _ in missing.values()))
     advice = (
         f"lite lacks {repos}: set HF_ENDPOINT to a mirror, "

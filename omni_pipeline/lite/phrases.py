@@ -31,6 +31,8 @@ class Phrases:
     def _complete(self) -> bool:
         words = len(self.rest.split())
         most = _MOST_WORDS[min(self.count, len(_MOST_WORDS) - 1)]
+        if self.rest[-1:].isdigit() and words < 2 * most:  # "$5" and "million" are read as one
+            return False
         if words >= most:
             return True
         if _SENTENCE_END.search(self.rest) and not _NO_END.search(self.rest):

@@ -20,6 +20,7 @@ class Reply:
         self.turn = turn
         self.heard = ""
         self.played = 0  # samples
+        self.begun = False  # the user's turn has turned out to call for speech
         self._interrupted = interrupted
         self._words: deque[tuple[int, str]] = deque()  # not heard yet, each with the sample at which it ends
         self._planned = self._made = 0

@@ -29,6 +29,7 @@ class Phrase:
     index: int
     final: bool
     text: str
+    again: str = ""  # said before the text, to pick up a sentence that was cut
     phonemes: str = ""
     latent: Floats | None = None
 
@@ -43,15 +44,18 @@ class _Stateless(Module, Stage):
 class PhonemeModule(_Stateless):
     def __init__(self, models: Models, placement: Placement) -> None:
         from omni_pipeline.lite.espeak import phonemes
+        from omni_pipeline.lite.spoken import spoken
 
         self._phonemes = phonemes
+        self._spoken = spoken
         self._voice = read_json(models["voice_config"])["espeak"]["voice"]
 
     def warm_up(self) -> None:
-        self._phonemes("Ready.", self._voice)
+        self._phonemes(self._spoken("Ready at 6:00."), self._voice)
 
     def process(self, phrase: Phrase) -> Iterator[object]:
-        yield replace(phrase, phonemes=self._phonemes(phrase.text, self._voice)[:_MOST_PHONEMES])
+        phonemes = self._phonemes(self._spoken(phrase.again + phrase.text), self._voice)
+        yield replace(phrase, phonemes=phonemes[:_MOST_PHONEMES])
 
 
 class LatentModule(Module):

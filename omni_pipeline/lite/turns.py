@@ -107,14 +107,23 @@ class Utterances:
     def talking(self) -> bool:
         return self._speech >= _CONFIRM
 
-    def add(self, step: Floats, probability: float) -> Iterator[Began | Said]:
+    @property
+    def voiced(self) -> bool:
+        """Whether the user is talking, and not pausing."""
+        return self.talking and not self._silence
+
+    def add(self, step: Floats, probability: float, may_begin: bool = True) -> Iterator[Began | Said]:
+        """Unless it `may_begin`, speech is not taken for talking yet, and only the last of it is kept."""
         self._steps.append(step)
         self._scores.append(probability)
         threshold = _OFF if self.talking and not self._silence else _ON
         if probability >= threshold:
             self._speech += 1
             self._silence = 0
-            if self._speech == _CONFIRM:
+            if self._speech == _CONFIRM and not may_begin:
+                self._speech -= 1
+                self._take(max(len(self._steps) - _LEAD, 0))
+            elif self._speech == _CONFIRM:
                 yield Began()
         else:
             self._silence += 1

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import re
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from omni_pipeline.backends.builtin.layers import Target, Weights, attend, split_heads
 from omni_pipeline.backends.builtin.whisper import WhisperEncoder
 from omni_pipeline.events import INPUT_RATE, Floats
+from omni_pipeline.lite.checkpoint import Checkpoint
 from omni_pipeline.lite.models import Models, read_json, reading
 from omni_pipeline.llm.sampling import finite
 from omni_pipeline.llm.vocabulary import SPELLING
@@ -21,8 +25,12 @@ _PEAK = 0.7  # every utterance is scaled to this
 _SILENCE = -0.6  # the feature value of digital silence under speech of that level
 _PADDING = INPUT_RATE // 2
 _NO_SPEECH = 0.8
+# Whisper often takes an accent, or a word or two, for another language. So English gets the benefit of the doubt.
+_LEAST_ENGLISH = 0.1
+_LEAST_FOREIGN = 0.5  # the probability of the one language that it hears instead
 _TOKENS_PER_SECOND = 8  # twice the fastest speech: it only bounds a decoder that repeats itself
 _BYTES = {character: byte for byte, character in SPELLING.items()}
+_LANGUAGE = re.compile(r"<\|[a-z]{2,3}\|>")
 _PROMPT = ("<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>")
 # The encoder knows its tensors by OpenAI's names; the file has those of transformers.
 _NAMES = {
@@ -40,16 +48,10 @@ _NAMES = {
 }
 
 
-class _Checkpoint:
-    """A `TensorSource` over the safetensors file."""
-
-    def __init__(self, models: Models) -> None:
-        self._file = safe_open(models["whisper"], "numpy")
-
-    def floats(self, name: str, *shape: int) -> Floats:
-        for ours, theirs in _NAMES.items():
-            name = name.replace(ours, theirs)
-        return np.asarray(self._file.get_tensor(f"model.{name}"), np.float32)
+class Transcript(NamedTuple):
+    text: str
+    language: str  # Whisper's code for it, such as "en" or "zh"
+    confidence: float  # the geometric mean of its tokens' probabilities
 
 
 class _DecoderBlock:
@@ -98,7 +100,7 @@ class Transcriber:
         heads = config["decoder_attention_heads"]
         layers = config["decoder_layers"]
         with reading(models["whisper"]):
-            weights = Weights(_Checkpoint(models), Target(device))
+            weights = Weights(Checkpoint(models["whisper"], _NAMES), Target(device))
             encoder, decoder = weights.under("encoder"), weights.under("decoder")
             self.encoder = WhisperEncoder(encoder, config["encoder_layers"], config["encoder_attention_heads"])
             self._tokens = decoder.tensor("embed_tokens.weight")
@@ -114,6 +116,7 @@ class Transcriber:
         special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
         self._spellings = {index: spelling for spelling, index in tokenizer["model"]["vocab"].items()}
         self._prompt = [special[name] for name in _PROMPT]
+        self._languages = {token: name[2:-2] for name, token in special.items() if _LANGUAGE.fullmatch(name)}
         self._end = special["<|endoftext|>"]
         self._no_speech = special["<|nocaptions|>"]
         self._suppressed = [token for token in config["suppress_tokens"] if token < self._end]
@@ -123,6 +126,10 @@ class Transcriber:
         self._logits(self._prompt, 0)
 
     def __call__(self, samples: Floats) -> str:
+        return self.hear(samples).text
+
+    def hear(self, samples: Floats) -> Transcript:
+        """The words, written in the language in which they were spoken."""
         samples = np.pad(samples * (_PEAK / max(float(np.abs(samples).max()), 1e-6)), (0, _PADDING))
         heard = self._listen(clip_mel(self._filters, samples))
         length = heard.shape[3]
@@ -133,16 +140,31 @@ class Transcriber:
         first, *_, logits = self._logits(self._prompt, 0)
         weights = np.exp(first - first.max())
         if weights[self._no_speech] > _NO_SPEECH * weights.sum():
-            return ""
+            return Transcript("", "en", 0.0)
+        start, english, *task = self._prompt
+        language = self._language(weights, english)
+        if language != english:
+            logits = self._logits([start, language, *task], 0)[-1]
         tokens: list[int] = []
+        surprise = 0.0
         while len(tokens) < _TOKENS_PER_SECOND * (len(samples) / INPUT_RATE + 1):
             logits[self._suppressed] = -np.inf
             if (token := int(logits[: self._end + 1].argmax())) == self._end:
                 break
+            surprise += float(np.log(np.exp(logits[: self._end + 1] - logits[token]).sum()))
             (logits,) = self._logits([token], len(self._prompt) + len(tokens))
             tokens.append(token)
         spelled = "".join(self._spellings[token] for token in tokens)
-        return bytes(_BYTES[character] for character in spelled).decode(errors="replace").strip()
+        text = bytes(_BYTES[character] for character in spelled).decode(errors="replace").strip()
+        return Transcript(text, self._languages[language], math.exp(-surprise / max(len(tokens), 1)))
+
+    def _language(self, weights: Floats, english: int) -> int:
+        """The language's token, from the odds of each token after the prompt's first."""
+        total = weights[list(self._languages)].sum()
+        likeliest = max(self._languages, key=lambda token: weights[token])
+        if weights[english] < _LEAST_ENGLISH * total and weights[likeliest] > _LEAST_FOREIGN * total:
+            return int(likeliest)
+        return english
 
     def _listen(self, mel: Floats) -> Tensor:
         """[block, 2, heads, positions, size]"""

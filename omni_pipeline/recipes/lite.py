@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -12,19 +13,20 @@ from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening
 from omni_pipeline.lite.input_stages import VadModule, WhisperModule
 from omni_pipeline.lite.llm_stages import SmolLmModule
-from omni_pipeline.lite.models import DESCRIPTION, find_models
+from omni_pipeline.lite.models import DESCRIPTION, VISION_DESCRIPTION, find_models
 from omni_pipeline.lite.playback import OUTPUT_RATE
+from omni_pipeline.lite.sight import TowerModule
 from omni_pipeline.lite.speech_stages import LatentModule, PhonemeModule, WaveModule
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.recipes.recipe import Recipe
-from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.runtime.placement import SYSFS, Placement, allowed_cpus, cpu_quota
 from omni_pipeline.runtime.stage import Module
 from omni_pipeline.settings import Settings
 from omni_pipeline.settings.changes import with_chat_defaults
 from omni_pipeline.settings.loading import flatten
 
 _ON_CPU = [f"stages.{name}.device" for name in ("vad", "tts", "flow", "vocoder")]
-_FIXED = {"vision": False} | dict.fromkeys(_ON_CPU, "cpu")
+_FIXED = dict.fromkeys(_ON_CPU, "cpu")
 _DEFAULTS = {
     "sampling.temperature": 0.2,  # so small a model gets facts wrong at MiniCPM-o's 0.7
     "sampling.top_p": 0.9,
@@ -51,7 +53,8 @@ class Lite(Model):
     name = "lite"
     sources: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "vad": (),
-        "apm": ("vad",),
+        "vpm": ("vad",),
+        "apm": ("vpm",),  # a straight chain: a join would need one item from each side for every frame
         "llm": ("apm",),
         "tts": ("llm",),
         "flow": ("tts",),
@@ -73,11 +76,14 @@ class Lite(Model):
         """Its files are downloaded, and checked, when it loads."""
 
     def recipe(self) -> Recipe:
-        models = find_models()
+        vision = self.settings.vision
+        models = find_models(vision)
+        backend = own_backend(self.settings, "llm")
         modules: dict[str, Callable[[Placement], Module]] = {
             "vad": VadModule,
+            "vpm": partial(TowerModule, models),
             "apm": partial(WhisperModule, models),
-            "llm": partial(SmolLmModule, own_backend(self.settings, "llm"), models),
+            "llm": partial(SmolLmModule, backend, models, self._speech_shares_cores()),
             "tts": partial(PhonemeModule, models),
             "flow": partial(LatentModule, models, self.settings.seed),
             "vocoder": partial(WaveModule, models),
@@ -85,22 +91,44 @@ class Lite(Model):
         abilities = {"duplex", "sound"}
         if self.settings.speech:
             abilities.add("speech")
+        nodes = self._wire(modules)
+        description = DESCRIPTION
+        if vision:
+            abilities.add("pictures")
+            description += f" + {VISION_DESCRIPTION}"
+        else:
+            nodes = [replace(node, sources=("vad",)) if node.name == "apm" else node for node in nodes]
         return Recipe(
             name=self.name,
-            nodes=self._wire(modules),
+            nodes=nodes,
             frame_samples=INPUT_RATE // 10,
             output_rate=OUTPUT_RATE,
             abilities=frozenset(abilities),
             prepare=self._prepare,
             decider="vad",
             input_is_clock=True,
-            facts={"backend": backend_of(self.settings, "llm"), "model": DESCRIPTION, "limits": "blind, English only"},
+            facts={"backend": backend_of(self.settings, "llm"), "model": description, "limits": "English only"},
         )
+
+    def _speech_shares_cores(self) -> bool:
+        """Whether the LLM would take CPUs from the speech stages, by writing on while they work."""
+        llm = self.placements["llm"]
+        if not self.settings.speech or llm.device != "cpu":
+            return False
+        return any(_compete(llm, self.placements[name]) for name in ("flow", "vocoder"))
 
     def _prepare(self, opening: Opening) -> Opening:
         known = ignored_settings(self.settings if opening.duplex else with_chat_defaults(self.settings))
         unused = [name for name in ignored_settings(opening.settings) if name not in known]
         return opening.noting_unused("the lite engine", unused)
+
+
+def _compete(one: Placement, other: Placement) -> bool:
+    mine, theirs = one.cpus or allowed_cpus(), other.cpus or allowed_cpus()
+    threads = one.threads + other.threads
+    if threads > (cpu_quota(SYSFS) or threads):
+        return True
+    return bool(mine & theirs) and threads > len(mine | theirs)
 
 
 def ignored_settings(settings: Settings) -> list[str]:

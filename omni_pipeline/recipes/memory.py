@@ -13,7 +13,7 @@ import psutil
 from omni_pipeline.backends import backend_of
 from omni_pipeline.devices.cards import find_card
 from omni_pipeline.devices.ggml import offloaded
-from omni_pipeline.lite.models import CACHE_BYTES_PER_POSITION, LLM_VALUES, LONGEST_CONTEXT, WEIGHT_BYTES
+from omni_pipeline.lite.models import CACHE_BYTES_PER_POSITION, LLM_VALUES, LONGEST_CONTEXT, VISION_BYTES, WEIGHT_BYTES
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import WINDOW_CODES
 from omni_pipeline.recipes.minicpm import Minicpm
@@ -41,9 +41,10 @@ def weight_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
     settings = model.settings
     devices = devices or _devices(model)
     if not isinstance(model, Minicpm | TextModel):
-        size = WEIGHT_BYTES
+        size = WEIGHT_BYTES + VISION_BYTES if settings.vision else WEIGHT_BYTES
         if backend_of(settings, "llm") == "torch":
-            size += round(LLM_VALUES * (_value_bytes(settings, devices["llm"]) - _BYTES_PER_VALUE["q8_0"]))
+            values = _lite_llms(settings) * LLM_VALUES
+            size += round(values * (_value_bytes(settings, devices["llm"]) - _BYTES_PER_VALUE["q8_0"]))
         return Counter({devices["llm"]: size})
     sizes: Counter[str] = Counter()
     for stage, device in devices.items():
@@ -67,6 +68,7 @@ def seat_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
     devices = devices or _devices(model)
     if not isinstance(model, Minicpm | TextModel):
         values = CACHE_BYTES_PER_POSITION // _BYTES_PER_VALUE["f16"] * (settings.context or LONGEST_CONTEXT)
+        values *= _lite_llms(settings)
         return Counter({devices["llm"]: round(values * _BYTES_PER_VALUE[_cache_kind(settings, "llm", devices)])})
     sizes: Counter[str] = Counter()
     for stage, device in devices.items():
@@ -106,6 +108,10 @@ def seats_that_fit(model: Model, devices: Devices | None = None, sysfs: Path = S
             return None
         counts.append(max(free - weights[device] - WORKING_BYTES, 0) // max(size, 1))
     return min(counts)
+
+
+def _lite_llms(settings: Settings) -> int:
+    return 2 if settings.vision else 1
 
 
 def _devices(model: Model) -> Devices:

@@ -42,6 +42,30 @@ def _siglip_block(weights: Weights, width: int, heads: int, eps: float, *, swapp
     )
 
 
+def cut_patches(pixels: Floats, patch: int) -> Floats:
+    """[3, height, width] -> [patches, values], row by row."""
+    rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
+    return pixels.reshape(3, rows, patch, columns, patch).transpose(1, 3, 0, 2, 4).reshape(rows * columns, -1)
+
+
+class SiglipEncoder:
+    """SigLIP's vision transformer: `embed`, then each of `blocks`, then `norm`."""
+
+    def __init__(
+        self, weights: Weights, *, patch: int, width: int, heads: int, layers: int, eps: float, swapped: bool = False
+    ) -> None:
+        kernel, bias = weights.pair("patch_embd", width, 3, patch, patch)
+        self._embed = weights.product(kernel.flatten(1), bias)
+        self.positions = weights.tensor("position_embd.weight", -1, width)
+        self.blocks = [
+            _siglip_block(weights.under(f"blk.{n}"), width, heads, eps, swapped=swapped) for n in range(layers)
+        ]
+        self.norm = weights.norm("post_ln", width, eps)
+
+    def embed(self, patches: Tensor, position: Tensor) -> Tensor:
+        return self._embed(patches) + self.positions[position]
+
+
 class _Resampler:
     """Learned queries that attend to a picture's patches.
 
@@ -89,18 +113,16 @@ class Vpm:
         self._target = target
         self._patch = int(file.key("clip.vision.patch_size"))
         width = int(file.key("clip.vision.embedding_length"))
-        heads = int(file.key("clip.vision.attention.head_count"))
-        layers = int(file.key("clip.vision.block_count"))
-        eps = float(file.key("clip.vision.attention.layer_norm_epsilon"))
-        kernel, bias = weights.pair("v.patch_embd", width, 3, self._patch, self._patch)
-        self._embed = weights.product(kernel.flatten(1), bias)
-        self._positions = weights.tensor("v.position_embd.weight", -1, width)
-        # The official file has the two FFN names the wrong way round, so the shape decides.
-        swapped = file.shape("v.blk.0.ffn_down.weight")[-1] == width
-        self._blocks = [
-            _siglip_block(weights.under(f"v.blk.{n}"), width, heads, eps, swapped=swapped) for n in range(layers)
-        ]
-        self._norm = weights.norm("v.post_ln", width, eps)
+        self._encoder = SiglipEncoder(
+            weights.under("v"),
+            patch=self._patch,
+            width=width,
+            heads=int(file.key("clip.vision.attention.head_count")),
+            layers=int(file.key("clip.vision.block_count")),
+            eps=float(file.key("clip.vision.attention.layer_norm_epsilon")),
+            # The official file has the two FFN names the wrong way round, so the shape decides.
+            swapped=file.shape("v.blk.0.ffn_down.weight")[-1] == width,
+        )
         side = int(file.key("clip.vision.image_size")) // self._patch
         self._resampler = _Resampler(weights.under("resampler"), width, _LONGEST_SIDE * side)
         self._least_patches = math.ceil(_FIXED_AREA * side**2) if target.fixed else 0
@@ -114,9 +136,9 @@ class Vpm:
     def _plan(self, pixels: Floats) -> tuple[object, ...]:
         """The host's share of a picture: the arguments of `_encode`."""
         patch = self._patch
-        side = math.isqrt(len(self._positions))
+        side = math.isqrt(len(self._encoder.positions))
         rows, columns = pixels.shape[1] // patch, pixels.shape[2] // patch
-        patches = pixels.reshape(3, rows, patch, columns, patch).transpose(1, 3, 0, 2, 4).reshape(rows * columns, -1)
+        patches = cut_patches(pixels, patch)
         padding = max(self._least_patches - len(patches), 0)
         row, column = np.divmod(np.pad(np.arange(len(patches)), (0, padding)), columns)
         position = side * (side * row // rows) + side * column // columns
@@ -125,7 +147,7 @@ class Vpm:
 
     def _encode(self, patches: Tensor, position: Tensor, row: Tensor, column: Tensor, real: Tensor | None) -> Tensor:
         mask = None if real is None else attention_mask(real, len(real))
-        x = self._embed(patches) + self._positions[position]
-        for block in self._blocks:
+        x = self._encoder.embed(patches, position)
+        for block in self._encoder.blocks:
             x = block(x, among_themselves(mask))
-        return self._resampler(self._norm(x), row, column, mask)
+        return self._resampler(self._encoder.norm(x), row, column, mask)

@@ -1,0 +1,38 @@
+"""Written text as a person would read it aloud."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+from spokenform import prepare
+
+_LINK_TARGET = re.compile(r"(?<=\])\([^\s)]*\)?")  # of Markdown's [text](address)
+_ADDRESS = re.compile(r"\b(?:https?://(?:www\.)?|www\.)([\w-]+(?:\.[\w-]+)*)(?:\S*[\w/])?")
+_EMAIL = re.compile(r"\b([\w.+-]+)@([\w-]+(?:\.[\w-]+)+)")
+_BULLET = re.compile(r"^\s*[-+•]\s", re.MULTILINE)
+_MARKUP = re.compile(r"[#_`~|\[\]{}\x00-\x1f]|(?<!\d )(?<!\d)\*|\*(?! ?\d)")  # a star between numbers is "times"
+_LAST_LATIN = 0x24F
+_READ_SYMBOLS = "°"
+_UNREAD_KINDS = ("So", "Sk", "Me", "Cf", "Co", "Cn", "Cs")  # emoji, and what joins and tints them
+
+
+def spoken(text: str) -> str:
+    """An address is read as its site's name. Emoji, markup, and scripts that the voice cannot read are left out."""
+    text = _LINK_TARGET.sub("", text)
+    text = _ADDRESS.sub(lambda address: _dotted(address[1]), text)
+    text = _EMAIL.sub(lambda address: f"{_dotted(address[1])} at {_dotted(address[2])}", text)
+    text = _MARKUP.sub(" ", _BULLET.sub(" ", text))
+    text = "".join(character if _is_read(character) else " " for character in unicodedata.normalize("NFC", text))
+    return str(prepare(" ".join(text.split()), language="en").spoken_text)
+
+
+def _dotted(name: str) -> str:
+    return name.replace(".", " dot ")
+
+
+def _is_read(character: str) -> bool:
+    kind = unicodedata.category(character)
+    if kind[0] in "LM" and ord(character) > _LAST_LATIN:
+        return unicodedata.name(character, "").startswith(("LATIN", "GREEK"))
+    return character in _READ_SYMBOLS or kind not in _UNREAD_KINDS
