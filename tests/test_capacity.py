@@ -82,7 +82,7 @@ def test_real_conversations_with_pictures(cli, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--pictures"], "needs a model that sees"),
+        (["--pictures", "--no-vision"], "needs a model that sees"),
         (["--seconds", 0], "from 1 up"),
         (["--only", 3, "--conversations", 2], "more than the 2"),
         (["--only", 999], "conversations should be less than or equal to 256"),

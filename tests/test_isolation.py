@@ -217,7 +217,7 @@ PETS = ["Biscuit", "Pepper", "Waffles", "Oscar"]
 @pytest.fixture(scope="module")
 def lite(lite_models):
     with open_engine(
-        Settings(conversations=SEATS, context=512, event_queue=4).changed({"sampling.temperature": 0})
+        Settings(conversations=SEATS, context=512, event_queue=4, vision=False).changed({"sampling.temperature": 0})
     ) as lite:
         yield lite
 

@@ -18,7 +18,7 @@ DEEP_QUEUE = 16
 _BLOCKED_SHARE = 0.1  # of the LLM's own compute, from which its waiting is worth a change
 _MOST_THREADS = 32
 _REAL_TIME_MS = 1000  # a run that fails under a shorter interval may still keep up
-_LITE_MOVABLE = ("apm", "llm")
+_LITE_MOVABLE = ("vpm", "apm", "llm")
 _LITE_SERIAL = ("vad", "tts")  # more threads do nothing for these
 _LAYERS = {"llm": ("gpu_layers", 36), "tts": ("tts_gpu_layers", 20)}  # the setting, and the model's layers
 

@@ -10,7 +10,7 @@ from omni_pipeline.perf.pooled import STAGES, Pooled
 from omni_pipeline.perf.report import Report
 
 _SPEECH_STAGES = ("tts", "flow", "vocoder")
-_LITE_LISTENERS = ("vad", "apm")  # their work grows with the input, however little is said in reply
+_LITE_LISTENERS = ("vad", "vpm", "apm")  # their work grows with the input, however little is said in reply
 
 
 class StageTime(NamedTuple):

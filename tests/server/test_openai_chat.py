@@ -224,5 +224,3 @@ def test_the_guard_and_a_client_that_hangs_up(tiny, tmp_path):
 def test_lite_answers_a_spoken_question_aloud(lite_server):
     reply = ask(lite_server, user(clip(france())), **SPOKEN, audio={"voice": "alloy", "format": "wav"})
     assert "Paris" in transcribe(*soundfile.read(io.BytesIO(base64.b64decode(reply.choices[0].message.audio.data))))
-    with pytest.raises(openai.BadRequestError, match="pictures"):
-        ask(lite_server, user(image()))

@@ -83,7 +83,7 @@ def _settings(args: argparse.Namespace) -> Settings:
     if isinstance(model, TextModel):
         raise model.not_minicpm()
     if args.pictures and "vpm" not in model.stages:
-        raise OmniError("--pictures needs a model that sees: pass -m, without --no-vision")
+        raise OmniError("--pictures needs a model that sees: leave out --no-vision")
     settings = settings.changed({"vision": args.pictures})
     if "conversations" in settings.model_fields_set:
         if args.only and max(args.only) > settings.conversations:
