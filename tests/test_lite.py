@@ -88,7 +88,7 @@ def test_a_cough_does_not_stop_the_reply(engine):
 def test_forced_listening_cuts_the_reply(engine):
     plain = talk(engine, sound_of(SAMPLE))
     began = next(event.frame for event in only(Decision, plain) if event.state == "speak")
-    before = np.concatenate([sound_of(SAMPLE), quiet(5)])[: 1600 * (began + 7)]
+    before = np.concatenate([sound_of(SAMPLE), quiet(5)])[: 1600 * (began + 6)]
     events = talk(engine, before, Frame(quiet(0.1), force_listen=True))
     assert only(Interrupted, events)[0].heard_samples == 2400 * 8
     assert 0 < len(text_of(events)) < len(text_of(plain))
