@@ -22,7 +22,7 @@ from omni_pipeline.commands.view import notice, print_engine, progress
 from omni_pipeline.devices.choice import is_fitted
 from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.recipes import find_model
-from omni_pipeline.server.access import Access, is_loopback
+from omni_pipeline.server.access import Access, is_loopback, parse_origin
 from omni_pipeline.server.app import create_app
 from omni_pipeline.server.errors import error_body
 from omni_pipeline.server.host import Host
@@ -135,7 +135,7 @@ def _access(args: argparse.Namespace, settings: Settings) -> Access:
         roots=tuple(folder.resolve() for folder in roots),
         token=args.token or os.environ.get("OMNI_SERVER_TOKEN") or None,
         remote=args.allow_remote or remote in ("1", "true"),
-        origins=tuple(origin.rstrip("/").lower() for origin in args.allow_origin),
+        origins=tuple(map(parse_origin, args.allow_origin)),
     )
 
 

@@ -6,6 +6,7 @@ import base64
 import hmac
 import ipaddress
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,12 +15,14 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omni_pipeline.errors import OmniError
 from omni_pipeline.server.errors import RequestError, error_response
 
 MAX_MESSAGE_BYTES = 128 * 2**20  # a WebSocket message, a request's body or a file; the Demo's own limit
 MAX_CONTROL_BYTES = 2**20  # the body of a route that takes no media
 _CONTROL_ROUTES = ("/v1/stream/", "/sessions/")
 _OPEN_ROUTES = ("/", "/health", "/v1/health")
+_KEY_PROTOCOL = "openai-insecure-api-key."  # how OpenAI's clients send their key from a browser
 # The judge and Comni name these inside their own checkouts, wherever those are.
 _CLIENT_VOICES = (
     "assets/ref_audio/ref_minicpm_signature.wav",
@@ -58,8 +61,23 @@ class Access:
             raise RequestError(403, f"a page from {origin} may not use this server; see --allow-origin")
         path = connection.scope["path"]
         needs_token = path not in _OPEN_ROUTES and not path.startswith("/page/")
-        if self.token and needs_token and not hmac.compare_digest(_token_of(connection), self.token.encode()):
-            raise RequestError(401, "this server needs its token: send the header Authorization: Bearer TOKEN")
+        if self.token and needs_token:
+            offered = list(_offered_tokens(connection))
+            if not offered:
+                raise RequestError(401, "this server needs its token: send the header Authorization: Bearer TOKEN")
+            if not any(hmac.compare_digest(each, self.token.encode()) for each in offered):
+                raise RequestError(401, "that is not this server's token")
+
+
+def parse_origin(url: str) -> str:
+    """An address as a browser spells it in `Origin`, which has no path and no default port."""
+    with suppress(ValueError):
+        parts = urlsplit(url.strip().lower())
+        if parts.scheme and parts.hostname and "*" not in parts.netloc and not parts.username:
+            is_default = (parts.scheme, parts.port) in (("http", 80), ("https", 443))
+            netloc = parts.netloc.rpartition(":")[0] if is_default else parts.netloc
+            return f"{parts.scheme}://{netloc.encode('idna').decode()}"
+    raise OmniError(f"--allow-origin should name one site with its scheme, as in https://talk.example.org, not {url}")
 
 
 def is_client_voice(path: Path) -> bool:
@@ -79,15 +97,20 @@ def _is_address(netloc: str) -> bool:
     return False
 
 
-def _token_of(connection: HTTPConnection) -> bytes:
-    """The token from a bearer header, from a password (the Demo's worker) or from the query (a page's WebSocket)."""
+def _offered_tokens(connection: HTTPConnection) -> Iterator[bytes]:
+    """From a bearer header, a password (the Demo's worker), or the two places open to a browser's WebSocket."""
     scheme, _, value = connection.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
-        return value.strip().encode("latin-1")
+        yield value.strip().encode("latin-1")
     if scheme.lower() == "basic":
         with suppress(ValueError):
-            return base64.b64decode(value).partition(b":")[2]
-    return connection.query_params.get("token", "").encode()
+            yield base64.b64decode(value).partition(b":")[2]
+    for protocol in connection.scope.get("subprotocols", ()):
+        if protocol.startswith(_KEY_PROTOCOL):
+            yield protocol.removeprefix(_KEY_PROTOCOL).encode()
+    if token := connection.query_params.get("token"):
+        yield token.encode()
+        yield token.replace(" ", "+").encode()  # a + that nobody escaped
 
 
 class Guard:

@@ -10,9 +10,11 @@ from pathlib import Path
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import Access, Guard
@@ -27,14 +29,21 @@ from omni_pipeline.server.sweeper import Sweeper
 _PAGE = Path(__file__).parent / "page"
 # Framed by another site, the page would let that site have the user's clicks.
 _PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+_NO_CACHE = {"Cache-Control": "no-cache"}  # or after an upgrade a browser may mix old scripts with new
 _log = logging.getLogger(__name__)
+
+
+class _PageFiles(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(_NO_CACHE)
+        return response
 
 
 def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
     """The application over one host. `files` adds /v1/stream/*, whose clients share this process's file system."""
     app = bare_app(host)
-    app.add_middleware(Sweeper)
-    app.add_middleware(Guard, access=access)
+    add_guards(app, access)
     app.include_router(demo_router(host))
     app.include_router(openai_router(host))
     if files:
@@ -42,8 +51,16 @@ def create_app(host: Host, access: Access, *, files: bool = True) -> FastAPI:
     return app
 
 
+def add_guards(app: FastAPI, access: Access) -> None:
+    """Call it after adding any other middleware: the last one added is the first to see a client."""
+    app.add_middleware(Sweeper)
+    app.add_middleware(Guard, access=access)
+    # Outside the guard, since a preflight carries no token, and a named page must be able to read a refusal.
+    app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+
+
 def bare_app(service: Service) -> FastAPI:
-    """The routes that need no engine. It has no guard yet, which must be the last middleware to be added."""
+    """The routes that need no engine. It has no guards yet."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -54,11 +71,11 @@ def bare_app(service: Service) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     for kind in (OmniError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.mount("/page", StaticFiles(directory=_PAGE))
+    app.mount("/page", _PageFiles(directory=_PAGE))
 
     @app.get("/")
     async def page() -> Response:
-        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY, **_NO_CACHE})
 
     @app.get("/health")
     @app.get("/v1/health")
@@ -66,6 +83,13 @@ def bare_app(service: Service) -> FastAPI:
         # "comni" is what llama-omni-server calls itself here.
         body = {"status": service.state, "engine": "comni"}
         return JSONResponse(body, 200 if service.state == "ok" else 503, {"X-Engine": "comni"})
+
+    @app.api_route("/status", methods=["GET", "POST"])
+    async def status() -> Response:
+        body: dict[str, object] = {"status": service.state}
+        if service.state == "ok":
+            body |= {"engine": service.about, "free_seats": service.free_seats}
+        return JSONResponse(body)
 
     @app.get("/metrics")
     async def metrics() -> Response:

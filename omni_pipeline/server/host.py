@@ -44,6 +44,19 @@ class Host(Service):
         self._task: asyncio.Task[None] | None = None  # loads the engine, and then watches it
         self._checking: asyncio.Task[None] | None = None
 
+    @property
+    def about(self) -> dict[str, Any]:
+        return {
+            "name": self.description["engine"],
+            "stages": list(self.description["stages"]),
+            "frame_ms": 1000 * self.description["frame_samples"] // INPUT_RATE,
+            "vision": "pictures" in self.engine.abilities,
+        }
+
+    @property
+    def free_seats(self) -> int:
+        return self.seats.count - sum(not holder.expired for holder in self.seats.holders)
+
     def open(self) -> None:
         self._task = asyncio.create_task(self._load_and_watch())
 

@@ -16,6 +16,9 @@ class WatchedSocket(WebSocketsSansIOProtocol):
     """Where uvicorn would drop the connection unexplained, this tells the application, which ends it with a reason."""
 
     def keepalive_timeout(self) -> None:
+        if self.read_paused:  # the pong may be there, behind a message that the application has not taken yet
+            self.pong_timer = self.loop.call_later(PING_S, self.keepalive_timeout)
+            return
         self.pong_timer = None
         self.close_timeout = _LINGER_S
         self.transport.set_write_buffer_limits(2**31 - 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Any, Literal
 
 from omni_pipeline.server.errors import RequestError
 from omni_pipeline.server.metrics import Metrics
@@ -22,6 +22,16 @@ class Service(ABC):
         self.metrics = metrics
         self.metrics.ready.set_function(lambda: self.state == "ok")
         self._settled = asyncio.Event()  # neither loading nor checking
+
+    @property
+    @abstractmethod
+    def about(self) -> dict[str, Any]:
+        """What a page needs to know of the engine. It is there while the state is `ok`."""
+
+    @property
+    @abstractmethod
+    def free_seats(self) -> int:
+        """How many live calls would be admitted now."""
 
     @abstractmethod
     def open(self) -> None:

@@ -6,6 +6,9 @@ from serving import Server, flag, until
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from omni_pipeline import OmniError
+from omni_pipeline.server.access import parse_origin
+
 
 def test_a_launchers_wide_host_stays_on_loopback(server):
     assert server.url.startswith("http://127.0.0.1:")
@@ -79,6 +82,29 @@ def test_a_second_client_is_refused_and_the_first_goes_on(server):
         assert server.post("prefill", cnt=1, audio_path_prefix="").status_code == 409
 
 
+def a_web_app_of_that_origin_alone_can_call(server, origin):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+    preflight = server.http.options("/v1/chat/completions", headers=asking | {"Origin": origin})
+    assert (preflight.status_code, preflight.headers["Access-Control-Allow-Origin"]) == (200, origin)
+    assert "x-stainless-os" in preflight.headers["Access-Control-Allow-Headers"]
+    for token, status in (("sesame", 200), ("wrong", 401)):
+        reply = server.http.get("/v1/models", headers={"Origin": origin, "Authorization": f"Bearer {token}"})
+        assert (reply.status_code, reply.headers["Access-Control-Allow-Origin"]) == (status, origin)
+    stranger = {"Origin": "https://elsewhere.example", "Authorization": "Bearer sesame"}
+    for method, headers in (("OPTIONS", asking | stranger), ("GET", stranger)):
+        reply = server.http.request(method, "/v1/models", headers=headers)
+        assert reply.is_client_error and "Access-Control-Allow-Origin" not in reply.headers
+
+    def realtime(key):
+        url = server.url.replace("http", "ws") + "/v1/realtime"
+        return connect(url, origin=origin, subprotocols=["realtime", f"openai-insecure-api-key.{key}"], proxy=None)
+
+    with realtime("sesame") as socket:
+        assert (socket.subprotocol, "session.created" in socket.recv()) == ("realtime", True)
+    with pytest.raises(InvalidStatus, match="401"), realtime("wrong"):
+        pass
+
+
 def test_a_token_and_the_settings_that_allow_more(tiny, tmp_path):
     (tmp_path / "media").mkdir()
     (tmp_path / "server.toml").write_text("force_listen_count = 9\nvision = false\nspeech = false\n")
@@ -100,6 +126,7 @@ def test_a_token_and_the_settings_that_allow_more(tiny, tmp_path):
             pass
         with connect(server.url.replace("http://", "ws://demo:sesame@") + "/backend", proxy=None):
             pass
+        a_web_app_of_that_origin_alone_can_call(server, "https://friend.example")
         server.http.headers["Authorization"] = "Bearer sesame"
         assert "omni_init first" in server.post("decode").text
         reply = server.ok("omni_init", media_type=2, duplex_mode=True, output_dir=str(tmp_path / "media"))
@@ -113,3 +140,21 @@ def test_what_cannot_start_is_refused_in_one_line(refused, tiny, tmp_path):
     assert "not a folder" in refused("serve", "-m", tiny, "--allow-path", tmp_path / "absent")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in refused("serve", "-m", tiny, "--port", taken.getsockname()[1])
+
+
+@pytest.mark.parametrize(
+    ("given", "origin"),
+    [
+        ("HTTPS://App.Example:443/talk/", "https://app.example"),
+        ("http://localhost:5173", "http://localhost:5173"),
+        ("http://[::1]:80", "http://[::1]"),
+    ],
+)
+def test_an_origin_is_spelt_as_a_browser_sends_it(given, origin):
+    assert parse_origin(given) == origin
+
+
+@pytest.mark.parametrize("given", ["*", "app.example", "localhost:5173", "https://*.example", "http://app.example:x"])
+def test_an_origin_that_could_never_match_is_refused(given):
+    with pytest.raises(OmniError, match="one site with its scheme"):
+        parse_origin(given)

@@ -2,6 +2,7 @@ import asyncio
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partialmethod
@@ -10,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import loud, quiet
-from serving import Server, events_of, said, until
+from serving import PATIENCE_S, Client, Server, events_of, kinds, said, until
 from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Frame, Options, Settings, open_engine
@@ -23,8 +24,8 @@ from omni_pipeline.server.seats import QueueLimits
 AT_ONCE = {"force_listen_count": 0}
 
 
-def faulty(folder, tiny, *flags):
-    return Server(folder, "-m", tiny, "--one-client", *flags, program=[Path(__file__).with_name("faulty.py")])
+def faulty(folder, tiny, *flags, env=None):
+    return Server(folder, "-m", tiny, "--one-client", *flags, env=env, program=[Path(__file__).with_name("faulty.py")])
 
 
 @contextmanager
@@ -204,3 +205,23 @@ def test_a_missing_model_file_ends_the_process_and_is_named(linked_tiny, tmp_pat
     server = Server(tmp_path / "work", "-m", linked_tiny)
     assert server.wait() == 1
     assert "hifigan2.gguf" in server.lines[-1] and "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_client_that_left_during_the_load_takes_no_seat_and_a_patient_one_is_kept(tiny, tmp_path):
+    (tmp_path / "load.hold").touch()
+    server = faulty(tmp_path, tiny, env={"PATIENCE_S": "1"})
+    try:
+        with server.connect() as abandoned:
+            Client(abandoned).send({"type": "session.init"})
+        with server.connect() as socket:
+            client = Client(socket)
+            client.send({"type": "session.init"})
+            client.append(quiet(1))
+            assert socket.ping().wait(PATIENCE_S)
+            time.sleep(2.5)  # longer than the server waits for a pong
+            (tmp_path / "load.hold").unlink()
+            assert kinds(client.through("listen")) == ["session.created", "listen"]
+        assert server.metric("omni_conversations_total") == 1
+    finally:
+        server.__exit__()

@@ -9,7 +9,6 @@ from contextlib import closing
 from fastapi import APIRouter, Request, WebSocket
 from starlette.websockets import WebSocketDisconnect
 
-from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.server.demo.chat import TurnBased
 from omni_pipeline.server.demo.duplex import Duplex
 from omni_pipeline.server.demo.messages import SessionInit
@@ -32,6 +31,7 @@ def demo_router(host: Host) -> APIRouter:
         socket = DemoSocket(websocket)
         try:
             init = await _read_init(socket)
+            await socket.meanwhile(host.ready())
             is_live = init.mode == "full_duplex"
             with closing(await host.lease(IDLE_S if is_live else math.inf)) as lease:
                 if is_live:
@@ -72,19 +72,15 @@ async def _read_init(socket: DemoSocket) -> SessionInit:
 
 
 async def _serve(socket: DemoSocket, host: Host, lease: Lease, init: SessionInit) -> None:
-    options = await lease.in_thread(init.options)
-    mode: Duplex | TurnBased
-    if init.mode == "full_duplex":
-        speech = "speech" in host.engine.abilities and bool(options.settings.get("speech", True))
-        mode = Duplex(socket, lease, await lease.begin(options), speech=speech, transcribe=init.transcribe)
-    else:
-        mode = TurnBased(socket, lease, options, transcribe=init.transcribe)
-    about = {
-        "name": host.description["engine"],
-        "stages": list(host.description["stages"]),
-        "frame_ms": 1000 * host.description["frame_samples"] // INPUT_RATE,
-        "vision": "pictures" in host.engine.abilities,
-    }
+    mode = await socket.meanwhile(_open(socket, lease, init))
     notices = lease.news(init.notices())
-    await socket.send("session.created", mode=init.mode, metrics=metrics({}), engine=about, notices=notices)
+    await socket.send("session.created", mode=init.mode, metrics=metrics({}), engine=host.about, notices=notices)
     await mode.run()
+
+
+async def _open(socket: DemoSocket, lease: Lease, init: SessionInit) -> Duplex | TurnBased:
+    options = await lease.in_thread(init.options)
+    if init.mode == "turn_based":
+        return TurnBased(socket, lease, options, transcribe=init.transcribe)
+    speech = "speech" in lease.engine.abilities and bool(options.settings.get("speech", True))
+    return Duplex(socket, lease, await lease.begin(options), speech=speech, transcribe=init.transcribe)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -12,13 +13,14 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import MAX_MESSAGE_BYTES
 from omni_pipeline.server.errors import RequestError
-from omni_pipeline.server.wire import Json, SlowClientError, W, parse, receive_json, send_json
+from omni_pipeline.server.wire import Json, SlowClientError, W, parse, receive_json, send_json, until_closed
 
 T = TypeVar("T")
 
 MAX_BACKLOG_BYTES = 2 * MAX_MESSAGE_BYTES
 _BYTES_PER_INPUT = 4096  # what an input costs us besides its text
 _GOODBYE_S = 1
+_NOT_JSON = "a message should be a text frame of JSON"
 _METRICS = {
     "prefill_ms": ("vad", "vpm", "apm", "prefill"),
     "generate_ms": ("llm",),
@@ -31,11 +33,27 @@ _METRICS = {
 class DemoSocket:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
+        self._early = Backlog[tuple[object, int]]()
         self.session_id = ""
+
+    async def meanwhile(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do `work`, unless the client hangs up first. What it sends in that time is kept for `receive`."""
+        results: list[T] = []
+
+        async def finish() -> None:
+            results.append(await work)
+
+        async def keep() -> None:
+            while True:
+                message, size = await receive_json(self._socket, _NOT_JSON)
+                self._early.put((message, size), size)
+
+        await until_closed(asyncio.Event(), finish(), keep())
+        return results[0]
 
     async def receive(self, model: type[W], kind: str, key: str) -> tuple[W, int]:
         """The next message, which must be of this type: what it holds under `key`, and its size."""
-        message, size = await receive_json(self._socket, "a message should be a text frame of JSON")
+        message, size = await (self._early.get() if self._early else receive_json(self._socket, _NOT_JSON))
         if not isinstance(message, dict) or message.get("type") != kind:
             refusal = f"this message should be an object of type {kind}"
             raise RequestError(400, refusal, reason="unexpected_message_type")
@@ -63,6 +81,9 @@ class Backlog(Generic[T]):
     def __init__(self) -> None:
         self._inputs: asyncio.Queue[tuple[T, int]] = asyncio.Queue()
         self._bytes = 0
+
+    def __len__(self) -> int:
+        return self._inputs.qsize()
 
     def put(self, item: T, size: int) -> None:
         self._bytes += size + _BYTES_PER_INPUT

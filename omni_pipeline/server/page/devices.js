@@ -1,43 +1,66 @@
 // The microphone, the camera and the speaker, in the forms that /backend uses.
 const OUTPUT_RATE = 24000;
-const LEAD_S = 0.1; // before a turn's first sample, so that a late second piece leaves no gap
+const LEAD_S = 0.2; // before a turn's first sample: MiniCPM-o's first piece lasts 0.84 s, and the next comes after 1 s
 const LONGEST_SIDE = 640;
 
 export function encodeSound(packets) {
   return btoa(packets.map((packet) => String.fromCharCode(...new Uint8Array(packet.buffer))).join(""));
 }
 
-// Calls onPacket with every 100 ms of sound. Returns the function that closes the microphone.
-export async function openMicrophone(onPacket) {
-  if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over HTTPS");
-  const audio = { channelCount: 1, echoCancellation: true, autoGainControl: false };
-  const stream = await navigator.mediaDevices.getUserMedia({ audio });
-  const context = new AudioContext();
-  await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
-  const node = new AudioWorkletNode(context, "capture", { numberOfOutputs: 0 });
-  node.port.onmessage = ({ data }) => onPacket(data);
-  context.createMediaStreamSource(stream).connect(node);
-  return () => {
-    node.port.onmessage = null;
-    stream.getTracks().forEach((track) => track.stop());
-    context.close();
-  };
+function stopTracks(stream) {
+  stream?.getTracks().forEach((track) => track.stop());
+}
+
+export class Microphone {
+  context = new AudioContext();
+  stream = null;
+  closed = false;
+
+  // Calls onPacket with every 100 ms of sound, and onLost if the device or its permission goes.
+  async open(onPacket, onLost) {
+    const audio = { channelCount: 1, echoCancellation: true, autoGainControl: false };
+    this.stream = await navigator.mediaDevices.getUserMedia({ audio });
+    if (this.closed) return stopTracks(this.stream);
+    this.stream.getTracks()[0].addEventListener("ended", onLost);
+    await this.context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+    const node = new AudioWorkletNode(this.context, "capture", { numberOfOutputs: 0 });
+    node.port.onmessage = ({ data }) => this.closed || onPacket(data);
+    this.context.createMediaStreamSource(this.stream).connect(node);
+  }
+
+  close() {
+    this.closed = true;
+    stopTracks(this.stream);
+    this.context.close();
+  }
 }
 
 export class Camera {
   canvas = document.createElement("canvas");
+  wishes = 0; // opening takes a while, and only the latest wish counts
 
-  constructor(video) {
+  constructor(video, onLost) {
     this.video = video;
+    this.onLost = onLost;
   }
 
   async open() {
-    this.video.srcObject = await navigator.mediaDevices.getUserMedia({ video: true });
-    this.video.hidden = false;
+    const wish = ++this.wishes;
+    try {
+      if (!navigator.mediaDevices) throw new Error("browsers allow one only on localhost or over HTTPS.");
+      const stream = await navigator.mediaDevices.getUserMedia({ video: true });
+      if (wish !== this.wishes) return stopTracks(stream);
+      stream.getTracks()[0].addEventListener("ended", this.onLost);
+      this.video.srcObject = stream;
+      this.video.hidden = false;
+    } catch (error) {
+      if (wish === this.wishes) throw error;
+    }
   }
 
   close() {
-    this.video.srcObject?.getTracks().forEach((track) => track.stop());
+    this.wishes++;
+    stopTracks(this.video.srcObject);
     this.video.srcObject = null;
     this.video.hidden = true;
   }

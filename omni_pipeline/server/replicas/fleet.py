@@ -77,6 +77,14 @@ class Fleet(Service):
         up = Gauge("omni_replicas_ready", "Replicas that are loaded and alive", registry=self.metrics.registry)
         up.set_function(lambda: sum(slot.up for slot in self.slots))
 
+    @property
+    def about(self) -> dict[str, Any]:
+        return next(slot.status.about for slot in self.slots if slot.status.about)
+
+    @property
+    def free_seats(self) -> int:
+        return sum(max(self._settings.conversations - slot.load, 0) for slot in self.slots if slot.up)
+
     def open(self) -> None:
         self._task = asyncio.create_task(self._run())
 

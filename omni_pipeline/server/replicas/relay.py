@@ -13,12 +13,11 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
-from omni_pipeline.server.access import Access, Guard
-from omni_pipeline.server.app import bare_app
+from omni_pipeline.server.access import Access
+from omni_pipeline.server.app import add_guards, bare_app
 from omni_pipeline.server.errors import RequestError
 from omni_pipeline.server.replicas.farewell import farewell, refuse
 from omni_pipeline.server.replicas.fleet import Fleet, Slot
-from omni_pipeline.server.sweeper import Sweeper
 from omni_pipeline.server.wire import SEND_S
 
 _CONVERSATIONS = {("websocket", "/backend"), ("websocket", "/v1/realtime"), ("http", "/v1/chat/completions")}
@@ -29,8 +28,7 @@ _PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "root_pat
 def front_app(fleet: Fleet, access: Access) -> FastAPI:
     app = bare_app(fleet)
     app.add_middleware(Front, fleet=fleet)
-    app.add_middleware(Sweeper)
-    app.add_middleware(Guard, access=access)  # the last one added is the first to see a client
+    add_guards(app, access)
     return app
 
 

@@ -30,6 +30,7 @@ _QUEUE = 8  # messages, each way
 class Status:
     process: str = ""  # its machine and id
     description: dict[str, Any] | None = None  # of the engine, while that is loaded and alive
+    about: dict[str, Any] | None = None  # the same, for a page
     failure: str = ""
     seats: str = ""  # their number and cost, in words
     taken: int = 0  # seats
@@ -69,6 +70,7 @@ class Replica:
             status = Status(
                 process,
                 None if host.state == "loading" else host.description,
+                None if host.state == "loading" else host.about,
                 seats=self._seats,
                 taken=len(host.seats.holders),
                 waiting=len(queued),
