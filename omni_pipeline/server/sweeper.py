@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import ctypes
 import gc
+from collections.abc import Sequence
 
 import psutil
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 _GROWTH_BYTES = 32 * 2**20
-_DELAY_S = 1  # for the request's threads to stop
+_DELAYS_S = (1, 4, 16)  # a request's threads hold its arrays until they stop, which on a busy host takes seconds
 
 
 class Sweeper:
@@ -30,15 +31,22 @@ class Sweeper:
             await self._app(scope, receive, send)
         finally:
             resident = self._resident()
-            if resident > min(before, self._swept_bytes) + _GROWTH_BYTES:
+            usual = min(before, self._swept_bytes)
+            if resident > usual + _GROWTH_BYTES:
                 self._swept_bytes = resident  # so that the connections that end meanwhile ask for no more
-                asyncio.get_running_loop().call_later(_DELAY_S, self._sweep)
+                self._sweep_later(usual, _DELAYS_S)
 
-    def _sweep(self) -> None:
+    def _sweep_later(self, usual_bytes: int, delays_s: Sequence[float]) -> None:
+        if delays_s:
+            asyncio.get_running_loop().call_later(delays_s[0], self._sweep, usual_bytes, delays_s[1:])
+
+    def _sweep(self, usual_bytes: int, delays_s: Sequence[float]) -> None:
         gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
         self._swept_bytes = self._resident()
+        if self._swept_bytes > usual_bytes + _GROWTH_BYTES:
+            self._sweep_later(usual_bytes, delays_s)
 
     def _resident(self) -> int:
         return self._process.memory_info().rss
