@@ -27,8 +27,8 @@ def seconds_until_stalled(pulse, each_second=lambda: None):
 def test_a_sleeping_stage_is_given_up_soon_and_a_computing_one_late(cpu_share, timeout_s, expected):
     pulse = Pulse("tts", itertools.count(0, cpu_share).__next__, timeout_s)
     assert seconds_until_stalled(pulse) is None
-    assert seconds_until_stalled(pulse, lambda: pulse.begin(1)) is None
-    pulse.begin(7)
+    assert seconds_until_stalled(pulse, lambda: pulse.begin(lambda: 1)) is None
+    pulse.begin(lambda: 7)
     assert seconds_until_stalled(pulse) == expected
     assert "the tts stage failed at frame 7: no progress in" in str(pulse.stall)
 

@@ -16,7 +16,7 @@ ASLEEP_S, COMPUTING_S = 10, 300
 
 @dataclass
 class _Watched:
-    frame: int
+    frame: Callable[[], int]
     seconds: float = 0.0
     asleep_s: float = 0.0
     cpu_s: float = -1.0
@@ -39,7 +39,8 @@ class Pulse:
         step = self._step
         return step.stall if step else None
 
-    def begin(self, frame: int) -> None:
+    def begin(self, frame: Callable[[], int]) -> None:
+        """`frame` is asked only at a stall, because a step may begin by taking the next input."""
         self._step = _Watched(frame)
 
     def rest(self) -> None:
@@ -56,7 +57,7 @@ class Pulse:
         step.cpu_s = cpu_s
         for spent, limit in ((step.seconds, self._most_s), (step.asleep_s, self._most_asleep_s)):
             if spent >= limit:
-                step.stall = no_progress(self._stage, step.frame, limit)
+                step.stall = no_progress(self._stage, step.frame(), limit)
 
 
 def no_progress(stage: str, frame: int, seconds: float) -> StalledError:

@@ -104,7 +104,8 @@ class Worker:
     @contextmanager
     def _serving(self, tasks: Sequence[Task], answered: Sequence[Task] = ()) -> Iterator[None]:
         """Work for these tasks, under the watchdog. Every other task that could have gone on was passed over."""
-        self.pulse.begin(tasks[0].frame)
+        first = tasks[0]
+        self.pulse.begin(lambda: first.frame)
         began = time.perf_counter()
         yield
         ended = time.perf_counter()

@@ -15,7 +15,7 @@ from serving import PATIENCE_S, Client, Server, events_of, kinds, said, until
 from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Frame, Options, Settings, open_engine
-from omni_pipeline.minicpm.input_stages import ApmStage
+from omni_pipeline.minicpm.hearing import Hearing
 from omni_pipeline.runtime.watchdog import Pulse
 from omni_pipeline.server import wire
 from omni_pipeline.server.host import Host
@@ -174,7 +174,7 @@ def test_a_stage_that_is_still_stuck_when_its_client_leaves_is_noticed(tiny, mon
         host.open()
         with closing(await host.lease()) as lease:
             live = await lease.begin(Options())
-            monkeypatch.setattr(ApmStage, "process", lambda *_: stuck.set() or iter(release.wait, True))
+            monkeypatch.setattr(Hearing, "second", lambda *_: stuck.set() or iter(release.wait, True))
             await live.push(Frame(quiet(1)))
             await asyncio.to_thread(stuck.wait)
         monkeypatch.setattr(Pulse, "tick", partialmethod(Pulse.tick, 5))
