@@ -22,7 +22,10 @@ _LONGEST_FINISH_S = 120  # of silence fed after the input, to a model that will 
 
 
 class Conversation(Session):
-    """Made by `Engine.start`. `play` does the feeding on a thread of its own."""
+    """Made by `Engine.start`. `play` does the feeding on a thread of its own.
+
+    `prompt_tokens` is the length of its system prompt, with the reference voice.
+    """
 
     _CHANGEABLE = ("sampling", "max_slices", "force_listen_count")
 
@@ -32,6 +35,7 @@ class Conversation(Session):
         self._pace_ms: float | None = None  # between frames; None while the input keeps its own time
         self._gate = Gate(run, recipe.frame_samples / INPUT_RATE, self._settings.max_lag)
         self._dropped = 0
+        self.prompt_tokens = sum(stage.prompt_positions() for stage in run.stages.values())
 
     def push(self, frame: Frame, *, live: bool = False) -> None:
         """Add input of any length. It waits while the first queues are full, and nothing is dropped.

@@ -54,6 +54,10 @@ class QuestionStage(Stage):
         self._history = history
         self._shared_cores = shared_cores
         self._last: _Round | None = None
+        self._prompt_length = 0
+
+    def prompt_positions(self) -> int:
+        return self._prompt_length
 
     def process(self, item: Opening | Question) -> Iterator[object]:
         if isinstance(item, Question):
@@ -61,6 +65,7 @@ class QuestionStage(Stage):
             return
         cache, layout = self._history.reader
         empty = layout.prompt([Entry("user", [])], _request(item.settings, Reply(turn=0)))
+        self._prompt_length = len(empty)
         picture = _PICTURE_POSITIONS if item.settings.vision else 0
         require_context(cache.capacity, len(empty) + picture + _LEAST_QUESTION + _MOST_TOKENS)
         yield from cache.feed(empty, logits=False)  # the system prompt, ahead of the first question

@@ -52,7 +52,7 @@ class Dialogue:
         self._turn_eos = vocabulary["<|turn_eos|>"]
         self._closers = {self._listen, self._chunk_eos, vocabulary["<|chunk_tts_eos|>"]}
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
-        self._prompt_length = 0
+        self.prompt_length = 0
         self._units = 0
         self._turn = -1
         self._last_was_cut: Callable[[], bool] = lambda: False
@@ -60,7 +60,7 @@ class Dialogue:
     def open(self, opening: Opening, reference: Floats | None = None) -> Computing[None]:
         """Feed the system prompt, unless the cache begins with it already."""
         prompt = positions(self._tokenizer, duplex_prompt(self._ids, opening, reference))
-        self._prompt_length = len(prompt)
+        self.prompt_length = len(prompt)
         require_context(self._cache.capacity, len(prompt) + 1 + _SOUND_ROWS + _decoded(opening.settings))
         for chunk in self._cache.rewind(prompt, _PROMPT_CHUNK, logits=False):
             yield from self._cache.feed_chunk(chunk, logits=False)
@@ -69,7 +69,7 @@ class Dialogue:
         """What the unit takes beside the prompt, which never leaves. It is refused if that does not fit."""
         marks = 2  # `<unit>`, and the end of a turn that it may cut off
         count = marks + embeddings + len(self._tokenizer.tokenize(step.text)) + _decoded(step.settings)
-        require_context(self._cache.capacity, self._prompt_length + count)
+        require_context(self._cache.capacity, self.prompt_length + count)
         return count
 
     def unit(self, step: Step, sound: Floats, pictures: Sequence[Sequence[Floats]]) -> Iterator[object]:

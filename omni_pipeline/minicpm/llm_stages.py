@@ -65,6 +65,9 @@ class DuplexStage(Stage):
     def count_positions(self, item: Step, before: int) -> int:
         return self._dialogue.count_positions(item, before)
 
+    def prompt_positions(self) -> int:
+        return self._dialogue.prompt_length
+
     def reply_open(self) -> bool:
         return self._dialogue.turn_open
 

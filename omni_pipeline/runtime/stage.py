@@ -67,6 +67,10 @@ class Stage:
         """
         return before
 
+    def prompt_positions(self) -> int:
+        """The context that a duplex conversation's opening took in this stage."""
+        return 0
+
     def reply_open(self) -> bool:
         """Whether more input would finish a reply. It is asked while the stage is idle."""
         return False

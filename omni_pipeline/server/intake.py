@@ -18,7 +18,7 @@ MOST_PIXELS = 256_000_000  # of all its pictures, as they are kept
 _TILE_PIXELS = 448 * 448  # the model sees a picture as up to nine such tiles, and a video's picture as one
 _STILL_PIXELS = 20 * _TILE_PIXELS
 _VIDEO_PIXELS = 64_000_000  # shared among a video's pictures, so that a short one loses nothing
-_POSITIONS_PER_PICTURE = 64
+POSITIONS_PER_TILE = 64
 
 
 class Intake:
@@ -40,10 +40,10 @@ class Intake:
         self._expected_s += seconds
         self._expected_pictures += pictures
         _check_total(self._expected_s)
-        if self._context and self._expected_pictures * _POSITIONS_PER_PICTURE >= self._context:
+        if self._context and self._expected_pictures * POSITIONS_PER_TILE >= self._context:
             count = self._expected_pictures
             raise ContextError(
-                f"{count} pictures (a video has one a second) take {count * _POSITIONS_PER_PICTURE} tokens or more, "
+                f"{count} pictures (a video has one a second) take {count * POSITIONS_PER_TILE} tokens or more, "
                 f"and the context holds {self._context}; raise -c"
             )
 

@@ -30,6 +30,7 @@ class Update:
     records: list[Record] = field(default_factory=list)  # the `tts` and `t2w` lines that it completes
     # Set on the event that completes the answer to one `push` or `ask`: the time since that call.
     answered_ms: float | None = None
+    tiles: int = 0  # the pictures and slices that MiniCPM-o encoded for that answer
 
 
 class _Input(NamedTuple):
@@ -153,9 +154,10 @@ class Live:
             return Update(event, records=records)
         seconds = time.monotonic() - self._inputs.popleft().time
         self._metrics.step.observe(seconds)
-        ms = _ms_by_stage([span for span in self._unreported if span.frame <= event.frame])
+        spans = [span for span in self._unreported if span.frame <= event.frame]
         self._unreported = [span for span in self._unreported if span.frame > event.frame]
-        return Update(event, ms, records, answered_ms=1000 * seconds)
+        tiles = sum(span.label == "tile" for span in spans)
+        return Update(event, _ms_by_stage(spans), records, answered_ms=1000 * seconds, tiles=tiles)
 
     def _drop(self, event: Dropped) -> float | None:
         """Count it. An input whose last frame is lost gets no Decision, so this is its answer."""

@@ -131,8 +131,8 @@ class Server:
         return connect(self.url.replace("http", "ws") + "/backend" + query, proxy=None, max_size=None, **options)
 
     @contextmanager
-    def session(self, **payload):
-        with self.connect() as socket:
+    def session(self, query="", **payload):
+        with self.connect(query) as socket:
             client = Client(socket)
             client.send({"type": "session.init", "payload": payload})
             client.created = client.receive()

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 from helpers import loud, write_wav
-from serving import Server, flag, until
+from serving import Server, b64, flag, picture, until
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -82,6 +82,16 @@ def test_a_second_client_is_refused_and_the_first_goes_on(server):
         assert server.post("prefill", cnt=1, audio_path_prefix="").status_code == 409
 
 
+def pictures_that_cannot_be_seen_are_an_error(server):
+    with server.session("?token=sesame") as client:
+        client.append(loud(1), video_frames=[b64(picture())])
+        error, answer = client.receive(), client.receive()
+        assert (error["error"]["code"], answer["kind"]) == ("no_vision", "listen")
+    with server.session("?token=sesame", mode="turn_based") as client:
+        client.append(messages=[{"role": "user", "content": [{"type": "image", "data": b64(picture())}]}])
+        assert "no vision" in client.receive()["diagnostic"]["message"]
+
+
 def a_web_app_of_that_origin_alone_can_call(server, origin):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
     preflight = server.http.options("/v1/chat/completions", headers=asking | {"Origin": origin})
@@ -132,6 +142,8 @@ def test_a_token_and_the_settings_that_allow_more(tiny, tmp_path):
         reply = server.ok("omni_init", media_type=2, duplex_mode=True, output_dir=str(tmp_path / "media"))
         assert (reply["force_listen_count"], reply["seed"], reply["use_tts"]) == (9, 5, False)
         assert "sesame" not in server.log
+        server.ok("break", reason="duplex_stop")
+        pictures_that_cannot_be_seen_are_an_error(server)
 
 
 def test_what_cannot_start_is_refused_in_one_line(refused, tiny, tmp_path):

@@ -6,6 +6,7 @@ from websockets.exceptions import ConnectionClosed
 
 from omni_pipeline import Decision, Interrupted, Speech
 from omni_pipeline.server.demo.order import Order
+from omni_pipeline.server.demo.pacer import Pacer
 from omni_pipeline.server.live import Update
 
 AT_ONCE = {"force_listen_count": 0}
@@ -80,6 +81,35 @@ def test_the_pages_prompt_voice_and_pictures_take_effect(server):
         {"audio_data": {"base64": b64(loud(1))}, "frames": [{"data": jpeg}] * 2},
     ]
     assert [first_positions(server, step) for step in spellings] == [plain + 2 * 66] * 2
+
+
+def test_the_prompts_length_and_the_pictures_slices_are_reported(server):
+    with server.session() as client:
+        client.append(loud(1))
+        blind = client.receive()["metrics"]
+        assert blind["kv_cache_length"] == client.created["prompt_length"] + 1 + 10 + 2  # a unit's sound and marks
+        assert "vision_slices" not in blind
+        client.append(loud(1), video_frames=[b64(picture())] * 2)
+        seen = client.receive()["metrics"]
+        assert (seen["vision_slices"], seen["vision_tokens"]) == (2, 128)
+
+
+def test_a_misspelt_or_misplaced_setting_gets_one_notice(server):
+    with server.session(temperature=0.5, config={"top_pp": 0.5, "seed": 1}, unset=None) as client:
+        assert client.created["notices"] == [
+            "payload.temperature is not a field of session.init, and has no effect; "
+            "did you mean payload.config.temperature?",
+            "payload.config.top_pp is not a field of session.init, and has no effect; "
+            "did you mean payload.config.top_p?",
+        ]
+        client.append(loud(1), hints={"force_lisen": True})
+        assert "did you mean input.force_listen?" in client.receive()["notices"][0]
+        client.append(loud(1), hints={"force_lisen": True})
+        assert "notices" not in client.receive()
+        close(server, client)
+    with server.session(mode="turn_based") as client:
+        client.append(messages=HELLO, streaming=False, generation={"max_tokens": 2})
+        assert "did you mean input.generation.max_new_tokens?" in client.receive()["notices"][0]
 
 
 def test_a_voice_that_cannot_be_used_is_reported(server):
@@ -199,3 +229,31 @@ def test_the_order_of_deltas(updates, expected):
     order = Order(speech=True)
     deltas = [delta for update in updates for delta in order.add(update)]
     assert " ".join(f"{delta.kind}{'' if delta.turn is None else delta.turn}" for delta in deltas) == expected
+
+
+def test_paced_speech_is_whole_and_never_far_ahead_of_a_live_client():
+    now = 100.0
+    pacer = Pacer(lambda: now)
+    sound = np.arange(5 * 24000, dtype=np.float32)
+    pacer.put(Update(Speech(samples=sound, rate=24000, turn=0, final=True), ms={"vocoder": 1}))
+    sent = []
+    for tick in range(90):
+        now = 100 + tick / 20
+        if tick % 20 == 0:
+            pacer.note_input(1)
+        sent += iter(pacer.take, None)
+        left_s = sum(len(each.event.samples) for each in sent) / 24000 - tick / 20
+        assert 0.49 < left_s < 0.71
+    assert np.array_equal(np.concatenate([each.event.samples for each in sent]), sound)
+    assert [each.event.final for each in sent] == [False] * 24 + [True]
+    assert [each.ms for each in sent if each.ms] == [{"vocoder": 1}]
+
+
+def test_input_ahead_of_real_time_gets_its_speech_ahead_and_an_interruption_drops_the_rest():
+    pacer = Pacer(lambda: 100.0)
+    pacer.put(Update(Speech(samples=np.zeros(9 * 24000, np.float32), rate=24000, turn=0, final=True)))
+    for _ in range(4):
+        pacer.note_input(1)
+    assert len(list(iter(pacer.take, None))) == 18  # 3.6 s
+    pacer.clear()
+    assert pacer.take() is None

@@ -83,6 +83,10 @@ def test_duplex_clients(server, trace, name, first):
     assert (REPLY * 2).startswith(text) and bool(text) == (len(decodes) > 3)
     assert [path.name for path in wavs(output)] == [record["wav"] for record in records(output, "t2w")]
     assert bool(wavs(output)) == bool(text)
+    if text:  # Comni's page would run dry before the second WAV, and the judge must find nothing but speech
+        made = [record["n_samples"] for record in records(output, "t2w")]
+        written = [(path.stat().st_size - 44) // 2 for path in wavs(output)]
+        assert written[:2] == [31200 if name == "comni_duplex" else made[0], *made[1:2]] and made[0] < 24000
 
 
 def test_comni_chat(server, trace):
@@ -132,6 +136,7 @@ def sessions(lines):
 
 
 def replay_socket(server, messages, closing, wait):
+    """Every field that the pages send must be known."""
     with server.connect() as socket:
         client = Client(socket)
         client.send(messages[0])
@@ -142,6 +147,7 @@ def replay_socket(server, messages, closing, wait):
             events += client.through(wait(number))
         assert server.http.post(f"/sessions/{created['session_id']}/close", json=closing).json()["ok"]
         assert client.through("session.closed")[-1]["reason"] == closing["reason"]
+    assert not [text for event in (created, *events) for text in event.get("notices", ()) if "not a field" in text]
     return events
 
 

@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from omni_pipeline import Chat, ContextError, Finished, Heard, Message, Options, Speech, Text
+from omni_pipeline import Chat, ContextError, Finished, Heard, Message, OmniError, Options, Speech, Text
 from omni_pipeline.events import Floats
-from omni_pipeline.server.demo.messages import BLIND, ChatInput
+from omni_pipeline.server.demo.messages import ChatInput
 from omni_pipeline.server.demo.socket import Backlog, DemoSocket, metrics
 from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.live import Live
@@ -42,6 +42,8 @@ class TurnBased:
     async def _take_turn(self, question: ChatInput, size: int, number: int) -> None:
         lease = self._lease
         sees = "pictures" in lease.engine.abilities
+        if question.has_pictures and not sees:  # the answer would invent what they show
+            raise OmniError("this engine has no vision, so it cannot take a picture or a video")
         await lease.take_seat(queued_bytes=size)
         intake = lease.intake()
         options, messages = await lease.in_thread(partial(question.read, self._options, intake, sees=sees))
@@ -49,8 +51,7 @@ class TurnBased:
         limit = question.generation.max_new_tokens or await lease.in_thread(partial(self._bound, live, messages))
         await live.ask(messages, max_tokens=limit, thinking=question.enable_thinking)
         ids = {"input_id": question.input_id, "response_id": question.response_id or f"{lease.id}_resp_{number}"}
-        notices = [BLIND] if question.has_pictures and not sees else []
-        await self._answer(live, ids, notices + intake.notices, streaming=question.streaming)
+        await self._answer(live, ids, self._socket.notices + intake.notices, streaming=question.streaming)
         lease.leave_seat()
 
     def _bound(self, live: Live, messages: list[Message]) -> int | None:
@@ -66,10 +67,12 @@ class TurnBased:
         words = thoughts = ""
         ms: defaultdict[str, float] = defaultdict(float)
         sound: list[Floats] = []
+        tiles = 0
         began = time.monotonic()
         async for update in live.updates():
             event = update.event
             delta: Json = {}
+            tiles += update.tiles
             for stage, each in update.ms.items():
                 ms[stage] += each
             if isinstance(event, Text) and event.thought:
@@ -84,7 +87,7 @@ class TurnBased:
             elif isinstance(event, Heard) and self._transcribe:
                 await self._socket.send("input.transcript", text=event.text)
             elif isinstance(event, Finished):
-                whole = metrics(ms, 1000 * (time.monotonic() - began), live.positions)
+                whole = metrics(ms, 1000 * (time.monotonic() - began), live.positions, tiles)
                 return await self._socket.send(
                     "response.done",
                     **ids,

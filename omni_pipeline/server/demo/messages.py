@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-import numpy as np
 from pydantic import BeforeValidator, Field
 
 from omni_pipeline import Frame, Message, OmniError, Options
@@ -54,6 +53,7 @@ class SessionInit(Wire):
     use_tts: bool | None = None
     config: InitConfig = InitConfig()
     transcribe: bool = False  # ours: also send what the user said, if the engine knows the words
+    pace: bool = True  # ours: false for a client that drops its unplayed speech when it is told of an interruption
 
     def options(self) -> Options:
         settings = self.config.settings()
@@ -98,25 +98,21 @@ class DemoPart(Wire):
     text: str = ""
     data: Base64 = field_at("data", "image_url", default="")
 
-    def weigh(self, what: str, intake: Intake, *, sees: bool) -> None:
+    def weigh(self, what: str, intake: Intake) -> None:
         """Bare samples are left out: they take less memory than the message that holds them."""
         if self.type == "video":
-            intake.expect_file(self.data, what, with_pictures=sees)
-        elif self.type in ("image", "image_url") and sees:
+            intake.expect_file(self.data, what, with_pictures=True)
+        elif self.type in ("image", "image_url"):
             intake.expect(pictures=1)
 
-    def items(self, what: str, intake: Intake, *, sees: bool) -> Iterator[str | Floats | Picture | Frame]:
+    def items(self, what: str, intake: Intake) -> Iterator[str | Floats | Picture | Frame]:
         if self.type == "text":
             yield self.text
         elif self.type == "audio":
             yield intake.count(media.decode_sound(self.data, what, media.LONGEST_MESSAGE_S))
         elif self.type == "video":
-            frames = intake.video(self.data, what, with_pictures=sees)
-            if sees:
-                yield from frames
-            else:
-                yield np.concatenate([each.sound for each in frames])
-        elif sees:
+            yield from intake.video(self.data, what, with_pictures=True)
+        else:
             yield intake.picture(self.data, what)
 
 
@@ -150,11 +146,11 @@ class ChatInput(Wire):
         messages = []
         for number, turn in enumerate(self.messages):
             for part in turn.content:
-                part.weigh(f"messages.{number}.content", intake, sees=sees)
+                part.weigh(f"messages.{number}.content", intake)
         voice = _voice(self.voice, "tts.ref_audio_data")
         for number, turn in enumerate(self.messages):
             what = f"messages.{number}.content"
-            items = [item for part in turn.content for item in part.items(what, intake, sees=sees)]
+            items = [item for part in turn.content for item in part.items(what, intake)]
             messages.append(Message(turn.role, items))
             if voice is None and turn.role == "system":
                 voice = next((_voice(part.data, what) for part in turn.content if part.type == "audio"), None)

@@ -73,8 +73,14 @@ async def _read_init(socket: DemoSocket) -> SessionInit:
 
 async def _serve(socket: DemoSocket, host: Host, lease: Lease, init: SessionInit) -> None:
     mode = await socket.meanwhile(_open(socket, lease, init))
-    notices = lease.news(init.notices())
-    await socket.send("session.created", mode=init.mode, metrics=metrics({}), engine=host.about, notices=notices)
+    await socket.send(
+        "session.created",
+        mode=init.mode,
+        metrics=metrics({}),
+        engine=host.about,
+        prompt_length=mode.prompt_tokens if isinstance(mode, Duplex) else None,
+        notices=lease.news([*init.notices(), *socket.notices]),
+    )
     await mode.run()
 
 
@@ -83,4 +89,6 @@ async def _open(socket: DemoSocket, lease: Lease, init: SessionInit) -> Duplex |
     if init.mode == "turn_based":
         return TurnBased(socket, lease, options, transcribe=init.transcribe)
     speech = "speech" in lease.engine.abilities and bool(options.settings.get("speech", True))
-    return Duplex(socket, lease, await lease.begin(options), speech=speech, transcribe=init.transcribe)
+    # MiniCPM-o speaks one second for each second of input. The engine that can be talked over runs ahead.
+    paced = init.pace and "vad" in lease.engine.describe()["stages"]
+    return Duplex(socket, lease, await lease.begin(options), speech=speech, transcribe=init.transcribe, paced=paced)

@@ -6,13 +6,16 @@ import asyncio
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from omni_pipeline.errors import OmniError
 from omni_pipeline.server.access import MAX_MESSAGE_BYTES
+from omni_pipeline.server.demo.spelling import unknown_fields
 from omni_pipeline.server.errors import RequestError
+from omni_pipeline.server.intake import POSITIONS_PER_TILE
 from omni_pipeline.server.wire import Json, SlowClientError, W, parse, receive_json, send_json, until_closed
 
 T = TypeVar("T")
@@ -20,6 +23,7 @@ T = TypeVar("T")
 MAX_BACKLOG_BYTES = 2 * MAX_MESSAGE_BYTES
 _BYTES_PER_INPUT = 4096  # what an input costs us besides its text
 _GOODBYE_S = 1
+_MOST_NOTICES = 16
 _NOT_JSON = "a message should be a text frame of JSON"
 _METRICS = {
     "prefill_ms": ("vad", "vpm", "apm", "prefill"),
@@ -35,6 +39,7 @@ class DemoSocket:
         self._socket = socket
         self._early = Backlog[tuple[object, int]]()
         self.session_id = ""
+        self.notices: list[str] = []  # of the fields that have had no effect
 
     async def meanwhile(self, work: Coroutine[Any, Any, T]) -> T:
         """Do `work`, unless the client hangs up first. What it sends in that time is kept for `receive`."""
@@ -59,6 +64,9 @@ class DemoSocket:
             raise RequestError(400, refusal, reason="unexpected_message_type")
         if not isinstance(message.setdefault(key, {}), dict):
             raise OmniError(f"{key} should be a JSON object")
+        if len(self.notices) < _MOST_NOTICES:
+            found = islice(unknown_fields(message, key, model), _MOST_NOTICES)
+            self.notices = list(dict.fromkeys([*self.notices, *found]))[:_MOST_NOTICES]
         return parse(model, message[key]), size
 
     async def send(self, kind: str, /, **fields: Any) -> None:
@@ -98,12 +106,15 @@ class Backlog(Generic[T]):
         return item
 
 
-def metrics(stage_ms: dict[str, float], answered_ms: float | None = None, positions: int = 0) -> Json:
+def metrics(stage_ms: dict[str, float], answered_ms: float | None = None, positions: int = 0, tiles: int = 0) -> Json:
     """The Demo's keys, and our own `stage_ms`."""
     ms = dict(stage_ms)
     result: Json = {"backend": "omni_pipeline"}
     if positions:
         result["kv_cache_length"] = positions
+    if tiles:
+        result["vision_slices"] = tiles
+        result["vision_tokens"] = tiles * POSITIONS_PER_TILE
     for key, stages in _METRICS.items():
         if any(stage in ms for stage in stages):
             result[key] = round(sum(ms.get(stage, 0) for stage in stages), 3)

@@ -162,7 +162,7 @@ export class Call {
     else if (event.type === "input.transcript") this.showQuestion(event.text);
     else if (event.interrupted) this.cut(event.response_id === this.turn);
     else if (event.kind === "listen") this.thinking = false;
-    else if (event.response_id !== this.dropped) this.say(event);
+    else if (event.kind && event.response_id !== this.dropped) this.say(event);
     for (const text of event.notices ?? []) view.addLine("note", text);
     this.showMetrics(event.metrics ?? {});
     this.showActivity();

@@ -4,9 +4,7 @@ import { STATES } from "./states.js";
 const MOST_LINES = 500;
 const NEAR_END_PX = 24;
 const SPEAKERS = { user: "You: ", assistant: "Assistant: ", note: "Note: " };
-const JOBS = {
-  vad: "Speech detector", vpm: "Vision", apm: "Hearing", llm: "Language", tts: "Speech codes", flow: "Spectrogram", vocoder: "Sound",
-};
+const JOBS = { vad: "Turns", vpm: "Sight", apm: "Hearing", llm: "Words", tts: "Speech", flow: "Voice", vocoder: "Sound" };
 
 export const $ = (id) => document.getElementById(id);
 
@@ -63,7 +61,8 @@ export function showEngine({ name, stages, vision }) {
   $("stages").replaceChildren();
   for (const stage of stages) {
     const row = Object.assign($("stages").insertRow(), { id: `stage-${stage}` });
-    row.append(element("th", { scope: "row", textContent: stage, title: JOBS[stage] ?? "" }));
+    const heading = row.appendChild(element("th", { scope: "row", textContent: JOBS[stage] ?? "" }));
+    heading.append(element("small", { textContent: stage }));
     row.insertCell().append(element("div", { className: "bar" }));
     row.insertCell().textContent = "–";
   }

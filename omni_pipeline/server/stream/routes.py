@@ -13,6 +13,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from omni_pipeline import Conversation, OmniError
+from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.server.access import Access
 from omni_pipeline.server.errors import RequestError, error_body, message_of, status_of
 from omni_pipeline.server.host import Host
@@ -23,6 +24,9 @@ from omni_pipeline.server.stream.talk import Talk
 from omni_pipeline.server.wire import Json, Reason, parse, server_sent
 
 IDLE_S = 30  # the protocol has no goodbye, so a client that is silent for this long gives way to another
+# Comni alone starts its sessions with update_session_config. Its page plays each WAV as it comes, and the next comes a
+# frame later, give or take a look for files and the stages' jitter. So a turn's first must outlast a frame by this.
+_CUSHION_S = 0.3
 
 
 def stream_router(host: Host, access: Access) -> APIRouter:
@@ -70,7 +74,8 @@ class _Client:
         async with self._turn:
             self._require_init()
             if body.starts_session:
-                await self._restart(await asyncio.to_thread(self._initial.changed, body, self._access), self._output)
+                setup = await asyncio.to_thread(self._initial.changed, body, self._access)
+                await self._restart(setup, self._output, cushioned=setup.duplex)
             else:
                 self._running().live.conversation.change(body.settings())
                 self._setup = replace(self._setup, settings=self._setup.settings | body.settings())
@@ -144,7 +149,7 @@ class _Client:
             await talk.interrupt()
         return {"success": True, "message": "the turn was ended"}
 
-    async def _restart(self, setup: Setup, output: OutputDir) -> None:
+    async def _restart(self, setup: Setup, output: OutputDir, *, cushioned: bool = False) -> None:
         if not hasattr(self, "_lease") or self._lease.closed.is_set():
             self._lease = await self._host.lease(IDLE_S)
         self._lease.renew()
@@ -155,7 +160,8 @@ class _Client:
         except OmniError:
             self._lease.close("start_failed")
             raise
-        self._talk = Talk(live, output)
+        frame_s = self._host.description["frame_samples"] / INPUT_RATE
+        self._talk = Talk(live, output, frame_s + _CUSHION_S if cushioned else 0)
         self._setup = setup
         self._output = output
         self._unit = None

@@ -7,6 +7,9 @@ import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
 
 from omni_pipeline import Decision, Finished, Interrupted, OmniError, Speech, Text
 from omni_pipeline.server.errors import RequestError, message_of
@@ -22,12 +25,15 @@ _log = logging.getLogger(__name__)
 
 
 class Talk:
-    def __init__(self, live: Live, output: OutputDir) -> None:
+    def __init__(self, live: Live, output: OutputDir, first_wav_s: float = 0) -> None:
+        """A duplex turn's first WAV is brought to `first_wav_s` by silence before it, which its record leaves out."""
         self.live = live
         self.error: Exception | None = None
         self.interrupted = False  # since the latest decode began
         self.last_number = -1  # the latest decode's cnt, or its round
         self._output = output
+        self._first_wav_s = first_wav_s
+        self._spoken_turn = -1  # of the latest WAV
         self._numbers: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED)  # each decode's first frame and number
         self._rounds: dict[int, OutputDir] = {}  # by frame, while their speech is being made
         self._reply: asyncio.Queue[Json | Exception | None] | None = None
@@ -193,7 +199,7 @@ class Talk:
             if record["event"] != "t2w":
                 folder.timing(record)
             elif isinstance(event, Speech) and len(event.samples):
-                folder.speech(event, record)
+                folder.speech(self._cushioned(event), record)
         for said in events:
             if said.get("content"):
                 folder.text(said["content"])
@@ -203,6 +209,14 @@ class Talk:
             self._rounds.pop(event.frame).flag()
         elif isinstance(event, Speech) and event.final and folder is self._output:
             folder.flag()
+
+    def _cushioned(self, speech: Speech) -> Speech:
+        is_first = speech.turn != self._spoken_turn
+        self._spoken_turn = speech.turn
+        missing = round(self._first_wav_s * speech.rate) - len(speech.samples)
+        if not is_first or speech.final or missing <= 0:
+            return speech
+        return replace(speech, samples=np.pad(speech.samples, (missing, 0)))
 
     def _number(self, frame: int) -> int:
         return next((number for first, number in reversed(self._numbers.copy()) if first <= frame), 0)
