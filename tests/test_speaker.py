@@ -7,6 +7,7 @@ from omni_pipeline import Settings
 from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.llm import decoder
 from omni_pipeline.llm.seat import Seat
+from omni_pipeline.minicpm import speaker as speaking
 from omni_pipeline.minicpm.bundle import END_CODE, Bundle
 from omni_pipeline.minicpm.speaker import Speaker
 from omni_pipeline.minicpm.speech_stages import TtsModule
@@ -60,6 +61,26 @@ def test_a_decoder_that_draws_in_blocks_gives_the_same_codes(tts, monkeypatch, b
     one_by_one = codes()
     monkeypatch.setattr(tts.decoder, "generate", in_blocks)
     assert codes() == one_by_one
+
+
+def test_the_spare_code_is_drawn_from_the_25th_codes_logits_and_then_thrown_away(tts, monkeypatch):
+    spares = []
+    draw = decoder.draw_by_rules
+    monkeypatch.setattr(speaking, "draw_by_rules", lambda logits, *rest: spares.append(logits) or draw(logits, *rest))
+
+    def chunks(spare_code):
+        speaker, _, condition = turn(tts, 3)
+        rules = Sampling(spare_code=spare_code)
+        said = [(alone(speaker.speak(condition, False, rules)), speaker.codes_drawn) for _ in range(2)]
+        return *zip(*said, strict=True), speaker.window.length, condition
+
+    plain, plain_counts, plain_length, _ = chunks(False)
+    assert (plain_counts, spares) == ((25, 25), [])
+    codes, counts, length, condition = chunks(True)
+    assert (codes[0], len(codes[1]), counts, length) == (plain[0], 25, (26, 26), plain_length)
+    _, seat, _ = turn(tts, 3)
+    expected = alone(seat.feed([*condition, tts.conditioner.audio_bos, *codes[0]])).logits
+    np.testing.assert_allclose(spares[0], expected, atol=0.02)
 
 
 @pytest.mark.slow

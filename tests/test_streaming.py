@@ -81,7 +81,20 @@ def test_every_code_is_heard_once(chunks):
             assert (3 if final else 8) <= len(codes) <= 28
             heard += codes[: mel_frames(len(codes), final) // 2]
         count += size
-    assert heard == [SILENCE_CODE] * 3 + list(range(count))
+    silence = 3 if len(chunks) == 1 else max(3, 8 - chunks[0])
+    assert heard == [SILENCE_CODE] * silence + list(range(count))
+
+
+@pytest.mark.parametrize(("first", "last"), [(0, 0), (4, 25)])
+def test_every_chunk_of_a_turn_gives_sound_and_each_middle_one_a_second(tiny, first, last):
+    buffer, stream, lengths = CodeBuffer(), WaveStream(BACKEND.vocoder(Bundle(tiny), Placement())), []
+    for size, ends_turn in ((first, False), (25, False), (last, True)):
+        lengths.append([])
+        for window, final in buffer.add([7] * size, ends_turn):
+            mel = noise(80, mel_frames(len(window), final))
+            lengths[-1].append(len(stream.push(mel, noise(*stream.noise_shape(mel)), final)))
+    assert all(sizes and min(sizes) > 0 for sizes in lengths)
+    assert lengths[1] == [24000]
 
 
 def test_only_a_turns_first_chunk_is_flushed_short():

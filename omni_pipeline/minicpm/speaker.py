@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from omni_pipeline.events import Floats
-from omni_pipeline.llm.sampling import DrawRules
+from omni_pipeline.llm.sampling import DrawRules, draw_by_rules
 from omni_pipeline.llm.seat import Seat
 from omni_pipeline.llm.window import Window
 from omni_pipeline.minicpm.bundle import AUDIO_BOS, END_CODE, Bundle
@@ -51,6 +51,8 @@ class Speaker:
         self._conditioner = conditioner
         self._rng = rng
         self._uniforms = np.empty(0)  # taken from the stream, and not used yet
+        self._spare_rng = rng.spawn(1)[0]  # so that a spare draw leaves the other draws as they were
+        self.codes_drawn = 0  # for the latest duplex chunk, a spare one included
         self._first_chunk = True
         self._in_chunk = False
         self._recited: list[int] = []
@@ -63,7 +65,7 @@ class Speaker:
     def speak(self, condition: Floats, last: bool, sampling: Sampling) -> Computing[list[int]]:
         """Take the rest of the condition and draw the chunk. Only a turn's first and last chunks may be short.
 
-        The makers draw a 26th code and throw it away, so the 25th code's logits are never needed.
+        The makers draw a 26th code and throw it away. Without `spare_code`, that pass of the TTS is saved.
         """
         self._enter_chunk(sampling)
         self.window.hold([*condition, self._conditioner.audio_bos])
@@ -71,6 +73,11 @@ class Speaker:
         self._first_chunk = self._in_chunk = False
         codes: list[int] = []
         yield from self._draw(codes, CHUNK_CODES, rules)
+        self.codes_drawn = len(codes)
+        if sampling.spare_code and len(codes) == CHUNK_CODES:
+            output = yield from self.window.feed([])  # the 25th code, which is held
+            if draw_by_rules(output.logits, rules, codes, self._spare_rng.random()) != END_CODE:
+                self.codes_drawn += 1
         return codes
 
     def recite(

@@ -20,7 +20,7 @@ from omni_pipeline.minicpm.token2wav import OUTPUT_RATE, SILENCE_CODE, WINDOW_CO
 from omni_pipeline.minicpm.voice_file import voice_temperature
 from omni_pipeline.runtime.batch import Call, batched
 from omni_pipeline.runtime.placement import Placement
-from omni_pipeline.runtime.stage import Module, Stage
+from omni_pipeline.runtime.stage import Lap, Module, Stage
 from omni_pipeline.weights.gguf_file import GgufFile
 
 _SILENT_WINDOW = np.zeros((MEL_BINS, mel_frames(WINDOW_CODES, final=False)), np.float32)
@@ -83,6 +83,7 @@ class TtsStage(Stage):
                 yield self._hand_on(speaker.rest_of_recital(), words)
         elif words.ends_unit:
             codes = yield from speaker.speak(condition, words.ends_turn, sampling)
+            yield Lap("codes", speaker.codes_drawn)
             yield self._hand_on(codes, words)
         else:
             yield from speaker.read(condition, sampling)

@@ -38,7 +38,10 @@ class CodeBuffer:
     def add(self, codes: Sequence[int], ends_turn: bool) -> Iterator[tuple[list[int], bool]]:
         self._codes += codes
         # A turn's first chunk is flushed even if it is short, so that speech starts sooner.
-        least = _SHORTEST_WINDOW if self._first and not ends_turn else WINDOW_CODES
+        least = WINDOW_CODES
+        if self._first and not ends_turn:
+            least = _SHORTEST_WINDOW
+            self._codes[:0] = [SILENCE_CODE] * (least - len(self._codes))  # every speaking frame must give sound
         self._first = False
         while len(self._codes) >= least:
             window = self._codes[:WINDOW_CODES]

@@ -94,6 +94,7 @@ class Sampling(_Group):
     max_unit_chars: Int = Field(default=28, ge=0, le=100_000)  # a frame's text stays shorter; 0: no such cap
     tts_temperature: Float = Field(default=0.8, ge=0, le=10)
     tts_repetition_penalty: Float = Field(default=1.05, gt=0, le=10)
+    spare_code: bool = False  # draw a second's 26th speech code, which is thrown away
 
 
 class Settings(_Group):
