@@ -39,6 +39,7 @@ def own_report(states="...SSSS..", **costs):
             chunk = next(chunks)
             chunk |= {"src_cnt": frame, "rms": 0.1 + frame % 50 / 1000}
             wav = {"duration_ms": 1000, "token2wav_ms": costs["flow"] + costs["vocoder"], "is_final": chunk["is_final"]}
+            wav |= {"n_samples": 24000, "sample_rate": 24000}
             timing.append({"event": "tts", "src_cnt": frame, "tts_ms": costs["tts"]})
             timing.append({"event": "t2w", "src_cnt": frame, **wav})
     own = {

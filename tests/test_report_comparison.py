@@ -114,8 +114,7 @@ def test_limits_and_warnings_apply_to_the_second_set(compare, refused, tmp_path)
     assert compare([own_report()], [own_report(tts=500)], "--max-rtf", 0.7)[0] == 4
     died = changed(own_report(), {"omni_pipeline.status": "interrupted"})
     assert "died early" in compare([own_report()] * 2, [died])[1]
-    assert "holds 2 runs" in refused("analyze", tmp_path / "a")
-    assert "--vs" in refused("analyze", *[tmp_path / "b"] * 3)
+    assert "one or the other" in refused("analyze", tmp_path / "a", "--pool", "--vs", tmp_path / "b")
 
 
 def test_the_margin_lets_about_one_chance_difference_in_twenty_through():

@@ -1,4 +1,4 @@
-"""`analyze`: where a run's time went, or how two runs differ. It needs the standard library alone."""
+"""`analyze`: where a run's time went, how two differ, or what several score. It needs only the standard library."""
 
 from __future__ import annotations
 
@@ -14,22 +14,28 @@ from pathlib import Path
 from omni_pipeline.errors import OmniError
 from omni_pipeline.perf.analysis import Analysis, analyse
 from omni_pipeline.perf.compare import compare
-from omni_pipeline.perf.reading import TIMING_NAME, read_report, report_in
+from omni_pipeline.perf.reading import JUDGE_LOG_NAME, JUDGE_META_NAME, TIMING_NAME, read_report, report_in
 from omni_pipeline.perf.remarks import LIMIT_EXIT_CODE, LIMITS, broken_limits
+from omni_pipeline.perf.score import LEAST_CORE_FRAMES, broken_score_limits, pool_runs
 from omni_pipeline.perf.show.blocks import PageBlock, as_html, as_markdown, as_text
 from omni_pipeline.perf.show.comparison_page import comparison_blocks
-from omni_pipeline.perf.show.data import comparison_data, run_data
+from omni_pipeline.perf.show.data import comparison_data, run_data, score_data
 from omni_pipeline.perf.show.run_page import html_blocks, text_blocks
+from omni_pipeline.perf.show.score_page import score_blocks
 from omni_pipeline.perf.show.wording import LANGUAGES, Wording
 
 _FORMATS = {"md": "Markdown", "json": "JSON", "html": "one self-contained page, with pictures"}
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    run_help = "a perf_report.json, a stage_timing.jsonl, a run's folder or a folder of runs; give two to compare them"
+    run_help = "a perf_report.json, a stage_timing.jsonl, a run's folder or a folder of runs; two are compared"
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=run_help)
     parser.add_argument("--vs", type=Path, nargs="+", metavar="RUN", help="compare the runs before it with these")
-    unlike_help = "compare unlike engines or workloads, with a warning"
+    pool_help = "pool the runs into the judge's score; the default for three or more, and for a folder of runs"
+    parser.add_argument("--pool", action="store_true", help=pool_help)
+    least_help = "with fewer, a pool has no score (default: %(default)s)"
+    parser.add_argument("--min-core-frames", type=int, default=LEAST_CORE_FRAMES, metavar="N", help=least_help)
+    unlike_help = "compare or pool unlike engines or workloads, with a warning"
     parser.add_argument("--allow-unlike", action="store_true", help=unlike_help)
     parser.add_argument("--interval-ms", type=int, metavar="N", help="the checks' bound (default: the run's interval)")
     parser.add_argument("--frames", type=int, metavar="N", help="frames expected, for a report that does not say")
@@ -37,15 +43,22 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _FORMATS.items():
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"also write {text}")
     group = parser.add_argument_group(f"limits (breaking one gives exit code {LIMIT_EXIT_CODE})")
-    group.add_argument("--strict", action="store_true", help="fail on any warning")
+    group.add_argument(
+        "--strict", action="store_true", help="fail on any warning, a failed check of the judge's included"
+    )
     for flag, text in LIMITS.items():
         group.add_argument(flag, dest=flag, type=_limit, metavar="X", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.vs and len(args.runs) > 2:
-        raise OmniError("to compare sets of runs, put --vs between them")
-    sides = [args.runs, args.vs] if args.vs else [[path] for path in args.runs]
+    if args.vs and args.pool:
+        raise OmniError("--pool scores one set of runs, and --vs compares two: give one or the other")
+    if args.vs:
+        sides = [args.runs, args.vs]
+    elif len(args.runs) == 2 and not args.pool:
+        sides = [[path] for path in args.runs]
+    else:
+        sides = [args.runs]
     gc.disable()  # a long report is millions of small objects with no cycles, and scanning them doubles the time
     try:
         return _analyse(args, [_load(paths, args) for paths in sides])
@@ -57,15 +70,19 @@ def _analyse(args: argparse.Namespace, sides: Sequence[Sequence[Analysis]]) -> i
     _check_outputs(args, [run.report.path for side in sides for run in side])
     say = Wording(args.lang)
     limits = {flag: limit for flag in LIMITS if (limit := getattr(args, flag)) is not None}
+    if len(sides) == 1 and (args.pool or len(sides[0]) > 1):
+        score = pool_runs(sides[0], args.min_core_frames, args.allow_unlike)
+        broken = list(broken_score_limits(score, limits, args.strict))
+        blocks = list(score_blocks(score, broken, say))
+        _show(args, blocks, page=blocks, data=score_data(score, broken, say))
+        return LIMIT_EXIT_CODE if broken else 0
     broken = [found for run in sides[-1] for found in broken_limits(run, limits, args.strict)]
     if len(sides) == 2:
         comparison = compare(sides[0], sides[1], args.allow_unlike)
         blocks = list(comparison_blocks(comparison, broken, say))
         _show(args, blocks, page=blocks, data=comparison_data(comparison, broken, say))
         return LIMIT_EXIT_CODE if broken else 0
-    analysis, *others = sides[0]
-    if others:
-        raise OmniError(f"{args.runs[0]} holds {len(sides[0])} runs: name one, or a second set to compare them with")
+    (analysis,) = sides[0]
     blocks = list(text_blocks(analysis, broken, say))
     _show(args, blocks, page=html_blocks(analysis, broken, say), data=run_data(analysis, broken, say))
     if broken:
@@ -95,7 +112,8 @@ def _runs_in(path: Path) -> list[Path]:
 
 def _check_outputs(args: argparse.Namespace, inputs: Sequence[Path]) -> None:
     outputs = {name: path for name in _FORMATS if (path := getattr(args, name))}
-    read = [file for path in inputs for file in (path, path.with_name(TIMING_NAME)) if file.exists()]
+    beside = [path.with_name(name) for path in inputs for name in (TIMING_NAME, JUDGE_LOG_NAME, JUDGE_META_NAME)]
+    read = [file for file in (*inputs, *beside) if file.exists()]
     if len({path.resolve() for path in outputs.values()}) < len(outputs):
         raise OmniError("--md, --json and --html each need a file of their own")
     for name, path in outputs.items():

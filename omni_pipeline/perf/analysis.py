@@ -9,6 +9,7 @@ from omni_pipeline.perf.report import Report
 from omni_pipeline.perf.stage_times import StageTime, stage_times
 from omni_pipeline.perf.turns import SpokenTurn, spoken_turns
 from omni_pipeline.perf.upstream import Upstream, percentile, upstream_figures
+from omni_pipeline.perf.validity import Validity, check_validity
 
 
 class FrameCounts(NamedTuple):
@@ -49,6 +50,7 @@ class Analysis(NamedTuple):
     first_audio: FirstAudio
     playback: Playback | None  # None without speech
     frames: FrameCounts
+    validity: Validity | None  # None where the judge's checks do not apply
 
     @property
     def rtf(self) -> tuple[str, float | None]:
@@ -95,6 +97,7 @@ def analyse(report: Report, interval_ms: float | None = None, frames_expected: i
         first_audio=FirstAudio(len(waits), percentile(waits, 50), percentile(waits, 95)),
         playback=Playback(len(gaps), sum(gaps), max(gaps, default=0), buffer_ms) if report.speech_s > 0 else None,
         frames=_count_frames(report, frames_expected or report.own.get("frames_expected")),
+        validity=check_validity(report, pooled),
     )
 
 
@@ -106,5 +109,7 @@ def _count_frames(report: Report, expected: int | None) -> FrameCounts:
     pushed = report.own.get("frames_pushed") or 0
     if report.own.get("status") == "failed" and pushed - (report.own.get("frames_dropped") or 0) > len(numbers):
         failed += 1  # a stage that fails takes its frame with it, so that frame has no record
+    if report.judge_log:  # it numbers only the frames that it sends
+        pushed = len(report.judge_log.chunks) + report.judge_log.dropped
     meant = max(expected or 0, pushed, len(timed), max(numbers, default=0) - min([1, *numbers]) + 1)
     return FrameCounts(expected, done, failed, dropped=max(meant - done - failed, 0))

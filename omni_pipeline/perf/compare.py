@@ -17,6 +17,7 @@ _FLOOR_OF_SETS = 0.01
 _FLOOR_OF_ONE_RUN = 0.05
 _FLOOR_MS = 1.0
 _LARGE_CHANGE = 0.25  # a few scattered frames cannot show that so much is noise
+_OF_THE_INPUT = ("input", "frames")
 
 
 class Measure(NamedTuple):
@@ -49,8 +50,7 @@ def compare(a: Sequence[Analysis], b: Sequence[Analysis], allow_unlike: bool = F
         )
     unlike = _differences(reports, _identity)
     if unlike and not allow_unlike:
-        found = "; ".join(f"{name}: {' against '.join(values)}" for name, values in unlike.items())
-        raise OmniError(f"these runs are unlike ({found}): pass --allow-unlike to compare them all the same")
+        raise _refusal(unlike, "compare")
     measured = [dict(_measures(run)) for run in (*a, *b)]
     rows = []
     for figure, stage in measured[0]:
@@ -60,6 +60,19 @@ def compare(a: Sequence[Analysis], b: Sequence[Analysis], allow_unlike: bool = F
     if not rows:
         raise OmniError("these runs have no figure in common")
     return Comparison(a, b, unlike, _differences(reports, _conditions), rows)
+
+
+def unlike_engines(reports: Sequence[Report], allow_unlike: bool) -> dict[str, list[str]]:
+    """How runs differ in more than their input."""
+    unlike = {name: values for name, values in _differences(reports, _identity).items() if name not in _OF_THE_INPUT}
+    if unlike and not allow_unlike:
+        raise _refusal(unlike, "pool")
+    return unlike
+
+
+def _refusal(unlike: Mapping[str, list[str]], action: str) -> OmniError:
+    found = "; ".join(f"{name}: {' against '.join(values)}" for name, values in unlike.items())
+    return OmniError(f"these runs are unlike ({found}): pass --allow-unlike to {action} them all the same")
 
 
 def _differences(reports: Sequence[Report], describe: Callable[[Report], Mapping[str, object]]) -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ STAGES = ("encode", "llm_prefill", "llm_decode", "tts", "token2wav")
 class Cost(NamedTuple):
     """The stage times of one frame that gave speech. Like the judge, it keeps tenths of a millisecond."""
 
+    number: int
     audio_ms: float
     compute_ms: float
     stage_ms: dict[str, float]
@@ -80,7 +81,8 @@ def pool(timing: list[Record]) -> Pooled | None:
         )
         stage_ms = {stage: round(ms, 1) for stage, ms in zip(STAGES, times, strict=True)}
         final = any(wav.get("is_final") for wav in wavs)
-        cost = Cost(audio_ms, round(sum(times), 1), stage_ms, wavs=len(wavs), final=final, has_chunk=bool(chunk))
+        compute_ms = round(sum(times), 1)
+        cost = Cost(number, audio_ms, compute_ms, stage_ms, wavs=len(wavs), final=final, has_chunk=bool(chunk))
         if frames and not frames[-1].final and not final:
             core.append(cost)
         frames.append(cost)

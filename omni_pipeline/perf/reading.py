@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from omni_pipeline.errors import OmniError
-from omni_pipeline.perf.report import LARGEST, Chunk, FrameRecord, Interruption, Record, Report, SpanRecord
+from omni_pipeline.perf.pooled import figure
+from omni_pipeline.perf.report import LARGEST, Chunk, FrameRecord, Interruption, JudgeLog, Record, Report, SpanRecord
 
 T = TypeVar("T")
 
 REPORT_NAME = "perf_report.json"
 TIMING_NAME = "stage_timing.jsonl"
+JUDGE_LOG_NAME = "e2e_timing.jsonl"
+JUDGE_META_NAME = "meta.json"
 REPORT_VERSION = 1
 
-_EVENTS = ("chunk", "tts", "t2w")
+_EVENTS = ("chunk", "tts", "t2w", "t2w_dequeue")
 _SPAN_KINDS = ("compute", "wait", "batch", "blocked")
 _DECODER = json.JSONDecoder(strict=False)
 _NUMBER = (float, int)
@@ -69,9 +72,11 @@ def _parse(path: Path, text: str) -> Report:
         raise ValueError(f"a trace, which Perfetto opens; the analyser reads the {REPORT_NAME} beside it")
     if re.match(r'\{\s*"(meta|frames|audio_chunks)"', text) and fault:
         raise ValueError(f"the report is cut short or damaged ({fault})")
+    if path.name == JUDGE_LOG_NAME:
+        raise ValueError(f"the judge's own log: name its folder, or the {TIMING_NAME} beside it")
     timing, unreadable = _timing(text)
     if timing:
-        return Report(path, timing_only=True, timing=timing, unreadable_lines=unreadable)
+        return Report(path, timing_only=True, timing=timing, unreadable_lines=unreadable, judge_log=_judge_log(path))
     raise ValueError(f"neither a {REPORT_NAME} nor a {TIMING_NAME}" if text else "the file is empty")
 
 
@@ -88,7 +93,7 @@ def _first_value(text: str) -> tuple[object, str, str]:
     return value, text[end:].lstrip(), ""
 
 
-def _timing(text: str) -> tuple[list[Record], int]:
+def _timing(text: str, events: tuple[str, ...] = _EVENTS) -> tuple[list[Record], int]:
     """The records, and a count of the lines that are no JSON. The last may be torn, and is not counted."""
     records = []
     unreadable = 0
@@ -100,9 +105,25 @@ def _timing(text: str) -> tuple[list[Record], int]:
             if line.strip() and number < len(lines):
                 unreadable += 1
             continue
-        if isinstance(record, dict) and record.get("event") in _EVENTS:
+        if isinstance(record, dict) and record.get("event") in events:
             records.append(record)
     return records, unreadable
+
+
+def _judge_log(timing: Path) -> JudgeLog | None:
+    """The judge's own files, if these stage timings lie in the folder of one of its sessions."""
+    log_path = timing.with_name(JUDGE_LOG_NAME)
+    meta_path = timing.with_name(JUDGE_META_NAME)
+    if timing.name != TIMING_NAME or not log_path.is_file():
+        return None
+    records, unreadable = _timing(_text(log_path), ("chunk", "wav"))
+    meta = _first_value(_text(meta_path))[0] if meta_path.is_file() else {}
+    if unreadable or not isinstance(meta, dict):
+        raise ValueError(f"the judge's {JUDGE_LOG_NAME if unreadable else JUDGE_META_NAME} beside it is damaged")
+    chunks = [record for record in records if record["event"] == "chunk"]
+    wavs = [record for record in records if record["event"] == "wav"]
+    dropped = max([figure(meta, "input_dropped_count"), *(figure(chunk, "dropped_before") for chunk in chunks)])
+    return JudgeLog(chunks, wavs, int(dropped), 1000 * figure(meta, "send_interval_s") or None)
 
 
 def _report(path: Path, document: Record) -> Report:
@@ -133,6 +154,7 @@ def _check_own(own: Record) -> None:
         for key, kind in (("queue", int), ("threads", int), ("device", str)):
             _get(stage, key, (kind,), required=True)
         _get(stage, "cpus", (list,))
+    _get(own.get("settings") or {}, "sampling", (dict,))
     for key in ("cpus", "cpu_quota"):
         _get(own.get("host") or {}, key, (int,))
     for key in ("force_listen_count", "gpu_layers", "tts_gpu_layers", "max_slices"):

@@ -36,8 +36,8 @@ class Remark:
 def warnings(analysis: Analysis) -> list[Remark]:
     """Faults of the run, and what makes its figures look better than it was. `--strict` fails on any."""
     if analysis.report.timing_only:
-        return [*_ending(analysis), *_timings(analysis)]
-    return [*_ending(analysis), *_behaviour(analysis), *_output(analysis), *_timings(analysis)]
+        return [*_ending(analysis), *_timings(analysis), *_voiding(analysis)]
+    return [*_ending(analysis), *_behaviour(analysis), *_output(analysis), *_timings(analysis), *_voiding(analysis)]
 
 
 def notes(analysis: Analysis) -> Iterator[Remark]:
@@ -67,6 +67,10 @@ def notes(analysis: Analysis) -> Iterator[Remark]:
         lengths = [cost.audio_ms for cost in core]
         if max(lengths) - min(lengths) > 1 or any(cost.wavs > 1 for cost in core):
             yield Remark("uneven_core_frames")
+    if analysis.validity and report.skips_spare_code:
+        yield Remark("no_spare_code")
+    if analysis.validity and analysis.validity.unchecked and report.timing_only:
+        yield Remark("judge_unchecked", codes=", ".join(analysis.validity.unchecked))
 
 
 def broken_limits(analysis: Analysis, limits: Mapping[str, float], strict: bool) -> Iterator[Remark]:
@@ -78,12 +82,30 @@ def broken_limits(analysis: Analysis, limits: Mapping[str, float], strict: bool)
         "--max-gap-ms": ("longest_gap_ms", analysis.playback.longest_gap_ms if analysis.playback else None),
     }
     for flag, limit in limits.items():
-        name, value = figures[flag]
-        if value is None or value > limit:
-            code = "limit_unmeasured" if value is None else "limit_exceeded"
-            yield Remark(code, flag=flag, limit=limit, figure=name, value=value)
+        yield from broken_limit(flag, limit, *figures[flag])
     if strict and (found := warnings(analysis)):
         yield Remark("strict", codes=", ".join(each.code for each in found))
+
+
+def broken_limit(flag: str, limit: float, name: str, value: float | None) -> Iterator[Remark]:
+    if value is None or value > limit:
+        code = "limit_unmeasured" if value is None else "limit_exceeded"
+        yield Remark(code, flag=flag, limit=limit, figure=name, value=value)
+
+
+def _voiding(analysis: Analysis) -> Iterator[Remark]:
+    if not analysis.validity:
+        return
+    for code, faults in (("judge_invalid", analysis.validity.invalid), ("judge_late", analysis.validity.late)):
+        if faults:
+            yield Remark(code, faults="; ".join(_at_frames(check, frames) for check, frames in faults.items()))
+
+
+def _at_frames(check: str, frames: list[int]) -> str:
+    named = [f"#{number}" for number in frames[:_FEW]]
+    if len(frames) > _FEW:
+        named.append(f"(+{len(frames) - _FEW})")
+    return " ".join([check, *named])
 
 
 def _ending(analysis: Analysis) -> Iterator[Remark]:
@@ -110,8 +132,6 @@ def _behaviour(analysis: Analysis) -> Iterator[Remark]:
     input_s = len(talks) * report.frame_ms / 1000
     if not report.lite and report.speech_s > 1.1 * input_s + 2:  # lite makes speech that an interruption discards
         yield Remark("talks_too_much", speech_s=report.speech_s, input_s=input_s)
-    if (interval := report.meta.get("stream_interval_ms") or 0) > 1000:
-        yield Remark("slow_pace", interval_ms=interval)
 
 
 def _output(analysis: Analysis) -> Iterator[Remark]:
@@ -144,6 +164,8 @@ def _timings(analysis: Analysis) -> Iterator[Remark]:
     report = analysis.report
     pooled = analysis.pooled
     wavs = [record for record in report.timing if record.get("event") == "t2w" and figure(record, "duration_ms")]
+    if (report.interval_ms or 0) > 1000:
+        yield Remark("slow_pace", interval_ms=report.interval_ms)
     if report.unreadable_lines:
         yield Remark("unreadable_lines", count=report.unreadable_lines)
     if report.timing_only and not wavs:

@@ -50,6 +50,15 @@ class SpanRecord(NamedTuple):
     label: str
 
 
+class JudgeLog(NamedTuple):
+    """What the judge wrote down of one input, beside its copy of the stage timings."""
+
+    chunks: list[Record]  # the frames that it sent
+    wavs: list[Record]  # the files that it found
+    dropped: int  # frames that it never sent, as the server was too slow
+    interval_ms: float | None
+
+
 @dataclass
 class Report:
     path: Path
@@ -62,6 +71,7 @@ class Report:
     unreadable_lines: int = 0  # of the stage timings
     spans: list[SpanRecord] = field(default_factory=list)
     interruptions: list[Interruption] = field(default_factory=list)
+    judge_log: JudgeLog | None = None
 
     @property
     def engine(self) -> str | None:
@@ -77,8 +87,18 @@ class Report:
         return float(self.own.get("frame_samples") or 16_000) / 16
 
     @property
+    def interval_ms(self) -> float | None:
+        """From one frame's push to the next, where the run's files say."""
+        return self.judge_log.interval_ms if self.judge_log else self.meta.get("stream_interval_ms")
+
+    @property
     def unpaced(self) -> bool:
-        return self.meta.get("stream_interval_ms") == 0
+        return self.interval_ms == 0
+
+    @property
+    def skips_spare_code(self) -> bool:
+        """Whether it is a run of `duplex` that left out a draw which the server makes for the judge."""
+        return bool(self.own) and not (self.part("settings").get("sampling") or {}).get("spare_code")
 
     @property
     def speech_on(self) -> bool:

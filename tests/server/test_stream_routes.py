@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -52,6 +53,29 @@ def test_the_reported_times_are_all_that_the_stages_spent(server):
     encoding_ms = sum(record["apm_ms"] - record["audio_read_ms"] for record in records(output, "chunk"))
     assert encoding_ms == pytest.approx(1000 * spent["apm"], rel=0.05)
     assert sum(record["flow_ms"] for record in records(output, "t2w")) == pytest.approx(1000 * spent["flow"], rel=0.05)
+
+
+def test_the_judge_gets_every_field_that_it_checks(server, cli):
+    output = server.init(force_listen_count=0)
+    metrics = [server.step(cnt, quiet(1), image=True)[-1] for cnt in range(1, 5)]
+    until(lambda: flag(output))
+    for each in metrics:
+        assert each["audio_expected"] is each["audio_ok"] is each["vision_expected"] is each["vision_ok"] is True
+        assert 0 < each["vision_read_ms"] < each["vpm_ms"] and 0 < each["audio_read_ms"] < each["apm_ms"]
+    calls = records(output, "tts")
+    assert [(call["generated_audio_tokens"], call["generation_ok"]) for call in calls[1:3]] == [(26, True)] * 2
+    assert [record["src_cnt"] for record in records(output, "t2w_dequeue")] == [1, 2, 3, 4]
+    cli("analyze", output, "--json", output / "analysis.json")
+    judge = json.loads((output / "analysis.json").read_text())["judge"]
+    assert judge["invalid"] == {}
+    assert judge["unchecked"] == ["WAV_INTEGRITY_MISMATCH", "NEGATIVE_CAUSAL_LATENCY", "INPUT_CHUNK_DROPPED"]
+
+
+def test_a_picture_that_is_not_used_is_not_reported_as_seen(server):
+    server.init(media_type=1)
+    metrics = server.step(1, None, image=True)[-1]
+    assert (metrics["vision_expected"], metrics["vision_ok"], metrics["media_error"]) == (True, False, True)
+    assert not metrics["audio_expected"]
 
 
 def test_a_second_conversation_repeats_the_first_and_a_seed_changes_it(server):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from omni_pipeline.perf.compare import Comparison, Row
 from omni_pipeline.perf.remarks import Remark, warnings
@@ -66,9 +66,13 @@ def _findings(rows: Sequence[Row], say: Wording) -> Iterator[Paragraph]:
             yield Paragraph(say(f"found_{result}", figures=say("separator").join(names)), f"advice {_TONES[result]}")
 
 
-def _faults(comparison: Comparison, broken: Sequence[Remark], say: Wording) -> Iterator[Paragraph]:
-    for name, values in comparison.unlike.items():
+def unlike_lines(unlike: Mapping[str, list[str]], say: Wording) -> Iterator[Paragraph]:
+    for name, values in unlike.items():
         yield Paragraph(say("warning", text=say("unlike", name=name, values=" / ".join(values))), "warning")
+
+
+def _faults(comparison: Comparison, broken: Sequence[Remark], say: Wording) -> Iterator[Paragraph]:
+    yield from unlike_lines(comparison.unlike, say)
     for run in (*comparison.a, *comparison.b):
         yield from remark_lines("warning", warnings(run), say, prefix=f"{run.report.path}: ")
     yield from remark_lines("limit", broken, say)

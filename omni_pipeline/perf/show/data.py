@@ -9,6 +9,7 @@ from omni_pipeline.perf.analysis import Analysis
 from omni_pipeline.perf.compare import Comparison
 from omni_pipeline.perf.remarks import Remark, notes, warnings
 from omni_pipeline.perf.report import Record
+from omni_pipeline.perf.score import Score
 from omni_pipeline.perf.show.comparison_page import comparison_notes
 from omni_pipeline.perf.show.wording import Wording
 
@@ -30,6 +31,7 @@ def run_data(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> Reco
         **(analysis.upstream._asdict() if analysis.upstream else {}),
         "pooled_rtf": analysis.pooled.rtf if analysis.pooled else None,
         "core_frames": len(analysis.pooled.core) if analysis.pooled else None,
+        "judge": {"eligible": analysis.validity.eligible, **analysis.validity._asdict()} if analysis.validity else None,
         "compute_rtf": analysis.compute_rtf,
         "stage_rtf": analysis.stage_rtf,
         "stages": stages,
@@ -57,6 +59,21 @@ def comparison_data(comparison: Comparison, broken: Sequence[Remark], say: Wordi
         "broken_limits": _worded(broken, say),
         "a": [run_data(run, (), say) for run in comparison.a],
         "b": [run_data(run, (), say) for run in comparison.b],
+    }
+
+
+def score_data(score: Score, broken: Sequence[Remark], say: Wording) -> Record:
+    return {
+        "version": VERSION,
+        "score": score.rtf,
+        "obstacles": _worded(score.obstacles, say),
+        "pooled_rtf": score.pooled.rtf if score.pooled else None,
+        "core_frames": score.core_frames,
+        "min_core_frames": score.least_core_frames,
+        "stage_rtf": score.pooled.stage_rtf if score.pooled else {},
+        "unlike": score.unlike,
+        "broken_limits": _worded(broken, say),
+        "runs": [run_data(run, (), say) for run in score.runs],
     }
 
 

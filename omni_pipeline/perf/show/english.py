@@ -98,6 +98,8 @@ WORDS = {
     "untimed_stages": "No time is reported for {stages}. That work counts as free",
     "unreadable_lines": "Lines that are no JSON, and whose times count as free: {count}",
     "repeated_frames": "Frame numbers repeat, as if the file held several runs. The pooled RTF mixes them",
+    "judge_invalid": "The judge would void this run as invalid: {faults}",
+    "judge_late": "The judge would void this run as not real time: {faults}",
     # Notes
     "note": "note: {text}",
     "seeded": "The weights are seeded: the times hold for their dimensions, and the speech is noise",
@@ -111,6 +113,9 @@ WORDS = {
     "few_core_frames": "The pooled RTF rests on few mid-turn frames: {count}",
     "no_core_frames": "No turn has a middle frame, so the pooled RTF covers all frames with speech",
     "uneven_core_frames": "Mid-turn frames differ in their amount of audio, which shifts the pooled RTF",
+    "no_spare_code": "Under the judge the server also draws a 26th speech code a second, and times the reading of"
+    " each file, so its RTF is a little higher. --set sampling.spare_code=true adds the draw",
+    "judge_unchecked": "These files cannot settle some of the judge's checks: {codes}",
     # Limits
     "limit": "FAILED {text}",
     "limit_exceeded": "{flag} {limit:g}: {figure} is {value:g}",
@@ -167,6 +172,23 @@ WORDS = {
     "key_batch": "other conversations",
     "key_cut": "cut off",
     "key_gap": "gap",
+    # The judge's score
+    "judge_passed": "It fails none of the judge's checks",
+    "score_title": "The judge's score",
+    "score": "score",
+    "core_frames": "core frames",
+    "score_line": "Score: {rtf:.4f}. Core frames: {frames}; inputs: {count}, all eligible.",
+    "no_score": "No score: {reason}.",
+    "unjudged_inputs": "inputs that were unpaced, interrupted, untimed or without speech: {count}",
+    "void_inputs": "inputs that fail the judge's checks: {count}",
+    "too_few_core_frames": "too few core frames: {count}, where --min-core-frames is {least}",
+    "inputs": "Inputs",
+    "input_columns": "core frames|RTF|verdict|file",
+    "all_core_line": "Pooled RTF of every input's core frames: {rtf:.4f}",
+    "eligible": "eligible",
+    "invalid": "invalid",
+    "not_real_time": "not real time",
+    "unjudged": "not judged",
     # Comparisons
     "comparison": "Comparison of runs",
     "changed": "The runs, and what differs",

@@ -41,6 +41,12 @@ def remark_lines(kind: str, remarks: Iterable[Remark], say: Wording, prefix: str
     return [Paragraph(say(kind, text=prefix + say.remark(remark)), _TONES[kind]) for remark in remarks]
 
 
+def share_table(stage_rtf: Mapping[str, float], say: Wording) -> Iterator[Table]:
+    if total := sum(stage_rtf.values()):
+        rows = [(stage, number(share, 4), f"{share / total:.0%}") for stage, share in stage_rtf.items()]
+        yield Table(say("share_columns").split("|"), rows, range(1, 3))
+
+
 def _faults(analysis: Analysis, broken: Sequence[Remark], say: Wording) -> list[Paragraph]:
     return remark_lines("warning", warnings(analysis), say) + remark_lines("limit", broken, say)
 
@@ -141,9 +147,9 @@ def _speed(analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
         yield Paragraph(say("compute_line", rtf=analysis.compute_rtf, speech_s=analysis.report.speech_s))
     if pooled := analysis.pooled:
         yield Paragraph(say("pooled_line", rtf=pooled.rtf, scored=len(pooled.scored), count=len(pooled.frames)))
-    if total := sum(analysis.stage_rtf.values()):
-        rows = [(stage, number(share, 4), f"{share / total:.0%}") for stage, share in analysis.stage_rtf.items()]
-        yield Table(say("share_columns").split("|"), rows, range(1, 3))
+    yield from share_table(analysis.stage_rtf, say)
+    if analysis.report.timing_only and analysis.pooled and analysis.validity and analysis.validity.eligible:
+        yield Paragraph(say("judge_passed"), "pass")
 
 
 def _stages(analysis: Analysis, say: Wording) -> Iterator[PageBlock]:
