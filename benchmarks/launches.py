@@ -17,12 +17,14 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from omni_pipeline import Settings
-from omni_pipeline.backends.builtin import BuiltinBackend, device_function
+from omni_pipeline.backends.builtin import BuiltinBackend
 from omni_pipeline.backends.builtin.device_function import DeviceFunction, _signature
-from omni_pipeline.backends.builtin.packing import Results, unpack
+from omni_pipeline.backends.builtin.packing import Results
 from omni_pipeline.engine.engine import share_process
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.llm.seat import Seat
@@ -69,18 +71,20 @@ class Meter(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
     def patches(self) -> Iterator[Any]:
-        launch, read, target = DeviceFunction.launch, Results.read, BuiltinBackend._target
+        run, read, target = DeviceFunction._run, Results.read, BuiltinBackend._target
 
-        def note_shapes(function: DeviceFunction, examples: Iterable[Sequence[Any]], state: Any = ()) -> None:
-            self._shapes[function] = set(map(_signature, examples))
+        def note_shapes(function: DeviceFunction, examples: Iterable[Sequence[Any]], *_: Any, **__: Any) -> None:
+            self._shapes[function] = {_signature(tree_leaves(each)) for each in examples}
 
-        def counted_launch(function: DeviceFunction, *arguments: Any, times: int = 1) -> Results:
-            self._in_graph = _signature(arguments) in self._shapes.get(function, ())
-            self.counts.launches += 1 + times * self._in_graph  # the upload, and the replays
-            work = function._function
-            function._function = self._timed(work)
-            results = launch(function, *arguments, times=times)
-            function._function = work
+        def counted_run(function: DeviceFunction, block: Tensor, arguments: Sequence[Any]) -> Any:
+            """In place of this, a card has one upload and one replay."""
+            began = time.perf_counter()
+            self._in_graph = _signature(tree_leaves(arguments)) in self._shapes.get(function, ())
+            self.counts.launches += 2 * self._in_graph
+            self._in_step = True
+            results = run(function, block, arguments)
+            self._in_step = False
+            self.device_s += time.perf_counter() - began
             return results
 
         def counted_read(results: Results) -> Any:
@@ -90,11 +94,8 @@ class Meter(TorchDispatchMode):
 
         yield patch.object(BuiltinBackend, "_target", lambda *args: replace(target(*args), capture=True))
         yield patch.object(DeviceFunction, "capture", note_shapes)
-        yield patch.object(DeviceFunction, "launch", counted_launch)
+        yield patch.object(DeviceFunction, "_run", counted_run)
         yield patch.object(Results, "read", counted_read)
-        # A replay runs neither of these: its inputs are in place, and packing its results is part of the graph.
-        yield patch.object(device_function, "unpack", self._timed(unpack))
-        yield patch.object(Results, "__init__", self._timed(Results.__init__))
 
     def measure(self, second: Second, rounds: int) -> Counts:
         second()  # a turn's first has shapes of its own
@@ -108,17 +109,6 @@ class Meter(TorchDispatchMode):
         with self:
             second()
         return replace(self.counts)
-
-    def _timed(self, work: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*inputs: Any) -> Any:
-            self._in_step = True
-            began = time.perf_counter()
-            results = work(*inputs)
-            self.device_s += time.perf_counter() - began
-            self._in_step = False
-            return results
-
-        return timed
 
 
 def vpm(module: Any, bundle: Bundle) -> Second:

@@ -18,15 +18,17 @@ from harness import Figures, interleave, median_of, ratio_of
 from smollm import write_smollm
 
 from omni_pipeline import Finished, Message, Settings, Text, open_engine
-from omni_pipeline.backends.builtin import BuiltinBackend
-from omni_pipeline.backends.builtin.quantise import quantised
-from omni_pipeline.llm.decoder import Feed
+from omni_pipeline.backends import own_backend
+from omni_pipeline.llm.decoder import Decoder, Feed
 from omni_pipeline.recipes import find_model
+from omni_pipeline.recipes.recipe import llm_to_load
 from omni_pipeline.weights.cache import derived
 from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
 
 VARIANTS = {"F16": None, "int8": "int8", "int4": "int4"}
 PROSE = " ".join(topics["objects"].split() + topics["execmodel"].split())  # of Python's own manual
+LONG_PROSE = " ".join([PROSE, *topics["types"].split()])
 PROMPT = f"{PROSE[:300]}\n\nExplain this at length."
 REPLY_TOKENS = 48
 
@@ -60,35 +62,42 @@ def compare_speed(variants: dict[str, Settings], rounds: int) -> None:
         print(f"| {name} | {first:.0f} | {each:.1f} | {1000 / each:.1f} | {against} | {memory:.0f} |")
 
 
-def perplexity(file: GgufFile, settings: Settings, count: int) -> float:
-    backend = BuiltinBackend(settings.changed({"context": count}))
-    decoder, tokenizer = backend.llm(file, find_model(settings).placements["llm"], tokens_only=True)
-    tokens, loss = tokenizer.tokenize(PROSE)[: count + 1], 0.0
-    for index, wanted in enumerate(tokens[1:]):
-        (output,) = decoder.step([Feed(0, [tokens[index]])])
+def perplexity(decoder: Decoder, tokens: list[int], scored: int) -> float:
+    """Of the last `scored` tokens, each given all those before it. This closes the decoder."""
+    loss, fed = 0.0, tokens[:-scored]
+    for wanted in tokens[-scored:]:
+        (output,) = decoder.step([Feed(0, fed)])
         logits = output.logits.astype(np.float64)
         loss += logits.max() + math.log(np.exp(logits - logits.max()).sum()) - logits[wanted]
+        fed = [wanted]
     decoder.close()
-    return math.exp(loss / (len(tokens) - 1))
+    return math.exp(loss / scored)
+
+
+def perplexity_on_prose(file: ModelFile, settings: Settings, count: int) -> float:
+    backend = own_backend(settings.changed({"context": count}), "llm")
+    decoder, tokenizer = backend.llm(file, find_model(settings).placements["llm"], tokens_only=True)
+    tokens = tokenizer.tokenize(PROSE)[: count + 1]
+    return perplexity(decoder, tokens, len(tokens) - 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", type=Path, help="an F16 GGUF (default: SmolLM2-360M-Instruct)")
+    parser.add_argument("--backend", choices=["builtin", "torch"], default="builtin")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--perplexity", type=int, metavar="TOKENS", help="measure this instead, on so many tokens")
     args = parser.parse_args()
     converter = Path(__file__).with_name("smollm.py")
     model = args.model or derived(converter, "smollm.gguf", 1, lambda path: write_smollm(path, "360M"))
-    base = Settings(model=model, device=args.device, context=1024, speech=False, vision=False)
+    base = Settings(model=model, backend=args.backend, device=args.device, context=1024, speech=False, vision=False)
     variants = {name: base.changed({"llm_quant": quant, "sampling.temperature": 0}) for name, quant in VARIANTS.items()}
-    files = {
-        name: quantised(GgufFile(model), quant, find_model(base).placements["llm"]) for name, quant in VARIANTS.items()
-    }
-    print(", ".join(f"{name} {file.path.stat().st_size / 1e6:.0f} MB" for name, file in files.items()))
+    placement = find_model(base).placements["llm"]
+    files = {name: llm_to_load(GgufFile(model), settings, placement) for name, settings in variants.items()}
+    print(", ".join(f"{name} {file.nbytes / 1e6:.0f} MB" for name, file in files.items()))
     if args.perplexity:
-        found = {name: perplexity(file, base, args.perplexity) for name, file in files.items()}
+        found = {name: perplexity_on_prose(file, variants[name], args.perplexity) for name, file in files.items()}
         for name, value in found.items():
             print(f"{name}: perplexity {value:.2f} ({value / found['F16'] - 1:+.1%})")
     else:

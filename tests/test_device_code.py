@@ -81,6 +81,9 @@ class Graph(TorchDispatchMode):
         self.calls.append((operator, args, kwargs or {}, result))
         return result
 
+    def pool(self):
+        return self.shared_pool or id(self)
+
     def replay(self):
         self.replays += 1
         for operator, args, kwargs, result in self.calls:
@@ -94,7 +97,8 @@ def graphs(monkeypatch):
     captured, target = [], BuiltinBackend._target
 
     @contextmanager
-    def capture(graph, stream, capture_error_mode):
+    def capture(graph, pool, stream, capture_error_mode):
+        graph.shared_pool = pool
         captured.append(graph)
         with graph:
             yield
@@ -158,13 +162,13 @@ class Counter:
         return ~pair[0], codes, None, values
 
 
-def test_a_graph_is_replayed_several_times_from_the_state_before_its_check(graphs, caplog):
+def test_a_graph_is_replayed_from_the_state_before_its_check(graphs, caplog):
     counter = Counter()
-    flags, codes, nothing, values = counter.function.launch(np.array([2, 3]), counter.arguments[1], times=3).read()
-    assert (flags.tolist(), codes.tolist(), nothing) == ([False, True, False], [16, 29], None)
+    flags, codes, nothing, values = counter.function(np.array([2, 3]), counter.arguments[1])
+    assert (flags.tolist(), codes.tolist(), nothing) == ([False, True, False], [12, 23], None)
     assert (codes.dtype, values.dtype) == (np.int64, np.float32)
     assert np.array_equal(values, noise(3, 2).T.astype(np.float16))
-    assert (counter.runs, graphs[0].replays, caplog.text) == (2, 4, "")
+    assert (counter.runs, graphs[0].replays, caplog.text) == (2, 2, "")
 
 
 @pytest.mark.parametrize(("drift", "cause"), [("values", "results"), ("codes", "results"), ("state", "state")])
@@ -172,8 +176,8 @@ def test_a_graph_that_differs_is_named_and_runs_eagerly(graphs, caplog, drift, c
     counter = Counter(drift)
     assert "the graph of the counter for ([2],)" in caplog.text
     assert f"other {cause} than the plain path" in caplog.text
-    counter.function.launch(*counter.arguments, times=2)
-    assert (counter.total.tolist(), counter.runs, graphs[0].replays) == ([12, 24], 4, 1)
+    counter.function(*counter.arguments)
+    assert (counter.total.tolist(), counter.runs, graphs[0].replays) == ([11, 22], 3, 1)
 
 
 def test_a_graph_that_replays_nothing_is_not_trusted(graphs, caplog, monkeypatch):

@@ -112,7 +112,9 @@ def test_the_device_draws_the_hosts_tokens_under_mixed_rules(ranked):
     logits = (rng.standard_normal((400, 50)) * rng.uniform(0.3, 6, (400, 1))).astype(np.float32)
     generations = []
     for _ in logits:
-        rules = DrawRules(rng.choice([0, 0.8, 2]), rng.choice([1.05, 2]), rng.choice([4, 16]), 49, rng.random() < 0.5)
+        rules = DrawRules(
+            rng.choice([0, 0.8, 2]), rng.choice([1.05, 2, 1e-30]), rng.choice([4, 16]), 49, rng.random() < 0.5
+        )
         if ranked and rng.random() < 0.7:
             rules = replace(rules, top_k=rng.choice([2, 25]), top_p=0.85, least=3)
         generations.append(Generation(0, [], rules, rng.integers(0, 50, rng.integers(20)).tolist(), rng.random(1)))
@@ -163,6 +165,15 @@ def test_a_block_reports_nan_in_its_own_seat_and_stops_at_the_seats_end(tiny, ta
     assert (len(full), decoder.length(0), broken) == (3, 16, [])
 
 
+def test_a_pass_that_fails_half_way_leaves_nothing_in_a_cleared_seat(tiny):
+    decoder = llm(tiny, TARGETS["fixed"])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(decoder, "_head", lambda _: 1 / 0)
+        decoder.step([Feed(0, [np.full(512, np.nan, np.float32)] * 9)])
+    decoder.clear(0)
+    assert np.isfinite(decoder.step([Feed(0, [1])])[0].logits).all()
+
+
 @pytest.mark.parametrize("kind", [Kind.BF16, Kind.Q8_0, Kind.Q5_1, Kind.Q4_0])
 def test_a_matrix_of_any_type_is_read_in_parts(tmp_path, monkeypatch, kind):
     values = np.random.default_rng(0).standard_normal((7, 64), np.float32)
@@ -170,14 +181,14 @@ def test_a_matrix_of_any_type_is_read_in_parts(tmp_path, monkeypatch, kind):
     writer.add_tensor("matrix", gguf.quantize(values, kind), raw_dtype=kind)
     write_gguf(writer)
     monkeypatch.setattr(weights, "_VALUES_AT_ONCE", 3 * 64)
-    got = weights.matrix(GgufFile(tmp_path / "one.gguf"), TARGETS["tuned"], "matrix", 7, 64)
+    got = weights.Loader(GgufFile(tmp_path / "one.gguf"), TARGETS["tuned"]).matrix("matrix", 7, 64)
     assert np.array_equal(got, gguf.dequantize(gguf.quantize(values, kind), kind))
 
 
 @pytest.mark.parametrize(
     ("settings", "meta", "cause"),
     [
-        ({"llm_quant": "int8"}, {}, "llm_quant needs the builtin"),
+        ({"tensor_parallel": 3}, {}, "only 2 key heads"),
         ({"kv_cache": "q8_0"}, {}, "kv_cache is q8_0"),
         ({"gpu_layers": 1}, {}, "keeps a whole decoder on cuda:0"),
         ({}, {"general.architecture": "minicpm"}, "the architecture minicpm"),

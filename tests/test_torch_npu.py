@@ -36,6 +36,24 @@ for statement in sys.argv[1:]:
     except RuntimeError as error:
         print(error)
 """
+TWO_CARDS = """
+import sys, numpy as np
+from omni_pipeline import Settings
+from omni_pipeline.backends.torch import TorchBackend
+from omni_pipeline.llm.decoder import Feed
+from omni_pipeline.recipes import find_model
+
+def logits(**chosen):
+    chosen |= {"backend": "torch", "context": 32, "micro_batch": 8, "llm_quant": "int4", "precision": "bfloat16"}
+    model = find_model(Settings(model=sys.argv[1], **chosen))
+    decoder, _ = TorchBackend(model.settings).llm(model.bundle.llm, model.placements["llm"])
+    found = [decoder.step([Feed(0, range(count))])[0].logits for count in (11, 1)]
+    decoder.close()
+    return np.array(found)
+
+got, wanted = logits(device="npu:1", tensor_parallel=2), logits(device="cpu")
+print(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+"""
 
 
 def on_stand_in(program, *words, **variables):
@@ -53,6 +71,14 @@ def test_the_stand_in_refuses_what_the_vendor_does():
         assert cause in line
 
 
+def test_two_cards_answer_from_int4_weights_captured(tiny):
+    done = on_stand_in(TWO_CARDS, tiny, ASCEND_RT_VISIBLE_DEVICES="2,5,7")
+    *ranks, error = done.stdout.splitlines()
+    assert sorted(ranks) == ["a rank on NPU 5", "a rank on NPU 7"]
+    assert float(error) < 0.02  # the rounding of bfloat16; the codes are the same
+    assert "eagerly" not in done.stderr
+
+
 def test_a_whole_conversation_runs_captured(tiny, tmp_path):
     recording = write_wav(tmp_path / "in.wav", loud(1), quiet(4))
     words = ["duplex", "-m", tiny, "--config", ROOT / "configs/910b-torch.toml", "-c", 512, "-t", 1, "-o", tmp_path]
@@ -64,6 +90,8 @@ def test_a_whole_conversation_runs_captured(tiny, tmp_path):
     record = json.loads((tmp_path / "record.json").read_text())
     for stage in ("vpm", "apm", "llm", "tts", "flow", "vocoder"):
         assert record[f"replays on omni-{stage}"] >= 3
+        assert record[f"pools on omni-{stage}"] == 1
+    assert not [name for name in record if name.startswith("waits for an upload")]
     # Only the flow's conformer has scores to add, for its relative positions.
     assert [name for name in record if name.startswith("unfused")] == ["unfused attention on omni-flow"]
     assert not record.get("eager products on omni-llm")

@@ -12,6 +12,7 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.interfaces import Backend
 from omni_pipeline.settings import BackendName, Settings
 from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
 
 _ON_GGML = ("llm", "tts")  # in the builtin backend
 
@@ -34,14 +35,27 @@ def backend_of(settings: Settings, stage: str) -> BackendName:
 
 def own_backend(settings: Settings, stage: str) -> BuiltinBackend:
     """The backend of a stage that is not on omni."""
-    return TorchBackend(settings) if backend_of(settings, stage) == "torch" else BuiltinBackend(settings)
+    if backend_of(settings, stage) == "torch":
+        return TorchBackend(settings)
+    if stage == "llm":
+        _refuse_torch_settings(settings)
+    return BuiltinBackend(settings)
 
 
-def check_llm(file: GgufFile, settings: Settings, device: str) -> None:
+def _refuse_torch_settings(settings: Settings) -> None:
+    if settings.tensor_parallel > 1:
+        raise OmniError("tensor_parallel needs --backend torch")
+    if settings.sparse_attention:
+        raise OmniError("sparse_attention needs --backend torch")
+
+
+def check_llm(file: ModelFile, settings: Settings, device: str) -> None:
     """Refuse, from the header alone, an LLM that its backend cannot run on `device` with these settings."""
     if backend_of(settings, "llm") == "torch":
         check_torch_llm(file, settings, device)
     else:
+        assert isinstance(file, GgufFile)
+        _refuse_torch_settings(settings)
         # The copy that `llm_quant` makes suits every device, so none of this file's layers needs to.
         layers = 0 if settings.llm_quant else settings.gpu_layers
         check_loadable(file, device, layers, settings.flash_attention, settings.kv_cache)

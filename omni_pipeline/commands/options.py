@@ -34,7 +34,12 @@ def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True, 
         group.add_argument(*flags.split(), action=_Choose, const=names.split(), dest="choices", help=text, **shape)
 
     group.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
-    flag("-m --model", "model", "LLM.gguf", "MiniCPM-o's LLM file or its folder; the other files are found beside it")
+    flag(
+        "-m --model",
+        "model",
+        "LLM.gguf",
+        "MiniCPM-o's LLM file or folder, or a text model's GGUF or Hugging Face folder",
+    )
     flag("--backend", "backend", "NAME", "builtin (default); torch, with no llama.cpp; or omni, your llama.cpp-omni")
     flag("--omni-root", "omni_root", "DIR", "the llama.cpp-omni tree (default: third_party/llama.cpp-omni)")
     flag("--omni-build", "omni_build", "DIR", "its build folder (default: build, in that tree)")
@@ -44,7 +49,8 @@ def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True, 
     flag("--numa-node", "numa_node", "N|auto|off", "the node to run on (default: auto)")
     flag("-c --ctx-size", "context", "N", "the LLM's context (default: 4096; 0: the model's own)")
     flag("-ngl --n-gpu-layers", "gpu_layers", "N", "LLM layers on the device (default: all)")
-    flag("--llm-quant", "llm_quant", "int8|int4", "quantise an F16 LLM on first load, into the cache")
+    flag("--llm-quant", "llm_quant", "int8|int4", "quantise an F16 LLM as it loads")
+    flag("--tensor-parallel", "tensor_parallel", "N", "split the LLM over N cards or NUMA nodes (torch backend)")
     flag("--voice-models", "voice_models", "DIR", "the two ONNX models that turn a clip into a voice")
     if seats:
         flag("--conversations", "conversations", "N", "how many may be open at once, on one copy of the weights")

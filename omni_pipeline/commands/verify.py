@@ -22,7 +22,7 @@ _LIMIT = 0.05
 # With quantised weights, llama.cpp also rounds the activations, and not alike on a CPU and a card.
 _QUANTISED_LIMIT = 0.2
 # The CPU's side is computed with these at their defaults, so that they are verified too.
-_PLAIN = {"flash_attention", "kv_cache", "micro_batch", "precision", "fixed_shapes", "graph_capture"}
+_PLAIN = {"flash_attention", "kv_cache", "micro_batch", "precision", "fixed_shapes", "graph_capture", "tensor_parallel"}
 _SAME = "both sides are the same code on the CPU"
 
 
@@ -75,6 +75,8 @@ def _differs(settings: Settings, stage: str) -> bool:
     backend = backend_of(settings, stage)
     is_decoder = stage in ("llm", "tts")
     if is_decoder and settings.micro_batch != Settings().micro_batch:
+        return True
+    if stage == "llm" and settings.tensor_parallel > 1:
         return True
     if is_decoder and backend != "torch":
         return settings.flash_attention or (stage == "llm" and settings.kv_cache != "f16")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from omni_pipeline.devices.choice import local_name
 from omni_pipeline.errors import OmniError
 from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
 
 _ON_NPU = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
 _MIB = 1 << 20
@@ -65,7 +66,7 @@ def nan_cause(device: str, flash_attention: bool) -> str:
     return f"{device} computed wrongly though flash_attention is off: try micro_batch=16, and `omni-pipeline verify`"
 
 
-def offloaded(file: GgufFile, layers: int) -> list[str]:
+def offloaded(file: ModelFile, layers: int) -> list[str]:
     """The matrices that llama.cpp is to put on a device: the output head first, then blocks from the last one back."""
     places = ["output.weight", *(f"blk.{block}." for block in reversed(range(file.count("blk."))))]
     chosen = tuple(places if layers < 0 else places[:layers])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from omni_pipeline.events import Floats
 from omni_pipeline.llm.sampling import DrawRules, draw_by_rules
-from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
 
 Position = int | Floats  # a token, or one embedding
 NOT_ASKED: Floats = np.empty(0, np.float32)
@@ -78,7 +78,7 @@ def generate_on_host(decoder: Decoder, generations: Sequence[Generation]) -> lis
     ]
 
 
-def input_rows(file: GgufFile, positions: Sequence[Position], table: str = "token_embd.weight") -> Floats:
+def input_rows(file: ModelFile, positions: Sequence[Position], table: str = "token_embd.weight") -> Floats:
     """[n, width], with each token looked up in the file."""
     looked_up = iter(file.rows(table, [each for each in positions if isinstance(each, int)]))
     return np.stack([next(looked_up) if isinstance(each, int) else each for each in positions])

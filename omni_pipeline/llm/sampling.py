@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
 
-_LEAST_FACTOR = 1e-20  # of a penalty. A smaller one would make a logit infinite, and fail the whole batch
+LEAST_FACTOR = 1e-20  # of a penalty. A smaller one would make a logit infinite, and fail the whole batch
 _ANY_CAUSE = (
     "a model file is damaged, or the device computed wrongly "
     "(try flash_attention=false for a decoder, and precision=float32 for the others)"
@@ -77,7 +77,7 @@ def draw_by_rules(logits: Floats, rules: DrawRules, recent: Sequence[int], unifo
 
 def penalise(logits: Floats, tokens: list[int], factors: Floats | float) -> None:
     """Make these tokens less likely, in place, whatever the sign of their logits."""
-    factors = np.maximum(factors, _LEAST_FACTOR, dtype=np.float32)
+    factors = np.maximum(factors, LEAST_FACTOR, dtype=np.float32)
     logits[tokens] = np.where(logits[tokens] > 0, logits[tokens] / factors, logits[tokens] * factors)
 
 

@@ -16,7 +16,7 @@ from omni_pipeline.inputs import Request
 from omni_pipeline.llm.decoder import Position
 from omni_pipeline.llm.layout import END_THINK, THINK, Entry, Layout
 from omni_pipeline.llm.tokenizer import TemplateTokenizer
-from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
 
 _KEY = "tokenizer.chat_template"
 _BREAK = "\ufdd0"  # no character of Unicode. It splits a control token's name where a message spells one
@@ -29,7 +29,7 @@ _TRIALS = {"user": (["user"], 0), "system": (["system", "user"], 0), "assistant"
 class ChatTemplate:
     """The template is a program from the model's maker, so it runs in Jinja's sandbox."""
 
-    def __init__(self, file: GgufFile) -> None:
+    def __init__(self, file: ModelFile) -> None:
         source = file.meta.get(_KEY)
         if not isinstance(source, str):
             raise file.error(f"it has no chat template ({_KEY}); use the model's instruction-tuned version")

@@ -22,6 +22,7 @@ from omni_pipeline.recipes.text import TextModel
 from omni_pipeline.runtime.placement import SYSFS
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
 
 Devices = Mapping[str, str]  # each stage's; by default where the model is placed
 
@@ -34,7 +35,12 @@ _FILES = {
 }
 _BYTES_PER_VALUE = {"f32": 4, "f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 _QUANT_TYPES = {"int8": "q8_0", "int4": "q4_0"}
+_TORCH_QUANT_BYTES = {"int8": 1, "int4": 20 / 32}
 _FLOW_FRAMES = 100 + 2 * WINDOW_CODES  # what the flow's caches hold beside the voice: recent frames, and one window
+
+
+def llm_of(model: Minicpm | TextModel) -> ModelFile:
+    return model.file if isinstance(model, TextModel) else model.bundle.llm
 
 
 def weight_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
@@ -49,11 +55,11 @@ def weight_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for stage, device in devices.items():
         if stage in ("llm", "tts") and backend_of(settings, stage) == "torch":
-            file = model.bundle.llm if stage == "llm" else model.bundle["tts"]
-            values = sum(math.prod(file.shape(name)) for name in offloaded(file, -1))
-            sizes[device] += _value_bytes(settings, device) * values
+            sizes[device] += _torch_decoder_bytes(model, stage, device) // _cards(settings, stage, device)
         elif stage == "llm":
-            sizes += _decoder_bytes(model.bundle.llm, device, settings.gpu_layers, settings.llm_quant)
+            sizes += _decoder_bytes(llm_of(model), device, settings.gpu_layers, settings.llm_quant)
+        elif isinstance(model, TextModel):
+            continue
         elif stage == "tts":
             sizes += _decoder_bytes(model.bundle["tts"], device, settings.tts_gpu_layers, None)
         else:
@@ -73,7 +79,10 @@ def seat_bytes(model: Model, devices: Devices | None = None) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for stage, device in devices.items():
         if stage == "llm":
-            sizes[device] += _cache_bytes(model.bundle.llm, settings.context, _cache_kind(settings, stage, devices))
+            size = _cache_bytes(llm_of(model), settings.context, _cache_kind(settings, stage, devices))
+            sizes[device] += size // _cards(settings, stage, device)
+        elif isinstance(model, TextModel):
+            continue
         elif stage == "tts":
             sizes[device] += _cache_bytes(model.bundle["tts"], 0, _cache_kind(settings, stage, devices))
         elif stage == "apm":
@@ -129,7 +138,22 @@ def _cache_kind(settings: Settings, stage: str, devices: Devices) -> str:
     return settings.kv_cache if stage == "llm" else "f16"
 
 
-def _decoder_bytes(file: GgufFile, device: str, layers: int, quant: str | None) -> Counter[str]:
+def _cards(settings: Settings, stage: str, device: str) -> int:
+    """How many share the stage. The first is counted, since it holds the other stages too."""
+    return settings.tensor_parallel if stage == "llm" and device != "cpu" else 1
+
+
+def _torch_decoder_bytes(model: Minicpm | TextModel, stage: str, device: str) -> int:
+    file = model.bundle["tts"] if stage == "tts" and isinstance(model, Minicpm) else llm_of(model)
+    blocks = sum(math.prod(file.shape(name)) for name in offloaded(file, -1) if name.startswith("blk."))
+    head = math.prod(file.shape("token_embd.weight" if stage == "llm" else "emb_code.0.weight"))
+    if stage == "llm" and (quant := model.settings.llm_quant):
+        return round(blocks * _TORCH_QUANT_BYTES[quant]) + head
+    return (blocks + head) * _value_bytes(model.settings, device)
+
+
+def _decoder_bytes(file: ModelFile, device: str, layers: int, quant: str | None) -> Counter[str]:
+    assert isinstance(file, GgufFile)
     on_device = offloaded(file, layers)
     sizes: Counter[str] = Counter()
     for name in offloaded(file, -1):
@@ -141,7 +165,7 @@ def _decoder_bytes(file: GgufFile, device: str, layers: int, quant: str | None) 
     return sizes
 
 
-def _cache_bytes(file: GgufFile, context: int, kind: str) -> int:
+def _cache_bytes(file: ModelFile, context: int, kind: str) -> int:
     """An architecture with no attention counts as nothing, and one whose keys we cannot size as its whole width."""
     prefix = f"{file.meta.get('general.architecture')}."
     context = context or file.meta.get(f"{prefix}context_length", 0)

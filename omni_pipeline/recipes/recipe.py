@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
-from omni_pipeline.backends import check_llm
+from omni_pipeline.backends import backend_of, check_llm
 from omni_pipeline.backends.builtin.quantise import quantised
 from omni_pipeline.events import Floats
 from omni_pipeline.inputs import Opening
@@ -14,6 +15,9 @@ from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Node
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
+
+File = TypeVar("File", bound=ModelFile)
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,21 @@ class Recipe:
     make_voice: Callable[[Floats | Path], GgufFile] | None = None
 
 
-def llm_to_load(file: GgufFile, settings: Settings, placement: Placement) -> GgufFile:
+def llm_to_load(file: File, settings: Settings, placement: Placement) -> File | GgufFile:
     """The file itself or its `llm_quant` copy. One that does not suit the device is refused before anything loads."""
     check_llm(file, settings, placement.device)
+    if backend_of(settings, "llm") == "torch":  # which quantises as it loads
+        return file
+    assert isinstance(file, GgufFile)
     return quantised(file, settings.llm_quant, placement)
 
 
-def describe_size(llm: GgufFile, settings: Settings) -> str:
+def describe_size(llm: ModelFile, settings: Settings) -> str:
     """Tells apart, in a report, LLMs that share a file name."""
-    size = f"{llm.path.stat().st_size / 1e9:.2f} GB"
-    return f"{size} as {settings.llm_quant}" if settings.llm_quant else size
+    size = f"{llm.nbytes / 1e9:.2f} GB"
+    if settings.llm_quant:
+        size += ", run" if backend_of(settings, "llm") == "torch" else ""
+        size += f" as {settings.llm_quant}"
+    if settings.tensor_parallel > 1:
+        size += f", over {settings.tensor_parallel} ranks"
+    return size

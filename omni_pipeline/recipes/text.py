@@ -1,4 +1,4 @@
-"""A text-only GGUF as a pipeline of one stage."""
+"""A text-only model, from a GGUF file or a Hugging Face folder, as a pipeline of one stage."""
 
 from __future__ import annotations
 
@@ -16,30 +16,34 @@ from omni_pipeline.llm.layout import Layout, plain_instruction, text_entries
 from omni_pipeline.llm.module import LanguageModule
 from omni_pipeline.llm.prefix import PrefixCache
 from omni_pipeline.llm.template import ChatTemplate, TemplateLayout
-from omni_pipeline.minicpm.bundle import Bundle
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.recipes.recipe import Recipe, describe_size, llm_to_load
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Stage
 from omni_pipeline.settings import Settings
-from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.hf_folder import HfFolder
+from omni_pipeline.weights.model_file import ModelFile
 
 
 class TextModel(Model):
     name = "text"
     sources: ClassVar[Mapping[str, tuple[str, ...]]] = {"llm": ()}
 
-    def __init__(self, settings: Settings, bundle: Bundle) -> None:
+    def __init__(self, settings: Settings, file: ModelFile) -> None:
+        if isinstance(file, HfFolder) and "backend" not in settings.model_fields_set:
+            settings = settings.changed({"backend": "torch"})
         super().__init__(settings.changed({"vision": False, "speech": False}))
-        self.bundle = bundle  # of which only the LLM exists
-        self.file = bundle.llm
+        self.file = file
 
     def not_minicpm(self) -> OmniError:
         return self.file.error("a text-only model, not MiniCPM-o 4.5's LLM; `omni-pipeline serve` chats with it")
 
     def check(self) -> None:
-        if backend_of(self.settings, "llm") == "omni":
+        backend = backend_of(self.settings, "llm")
+        if isinstance(self.file, HfFolder) and backend != "torch":
+            raise self.file.error(f"a Hugging Face folder, which runs on --backend torch and not on {backend}")
+        if backend == "omni":
             raise self.file.error("a text-only model, which runs on the builtin and torch backends only")
         if given := [name for name in ("ref_audio", "voice") if getattr(self.settings, name)]:
             raise self.file.error(f"a text-only model, which has no use for {' and '.join(given)}")
@@ -67,7 +71,7 @@ class TextModel(Model):
 
 
 class TextModule(LanguageModule):
-    def __init__(self, backend: BuiltinBackend, file: GgufFile, template: ChatTemplate, placement: Placement) -> None:
+    def __init__(self, backend: BuiltinBackend, file: ModelFile, template: ChatTemplate, placement: Placement) -> None:
         self._template = template
         decoder, self.tokenizer = backend.llm(file, placement, tokens_only=True)
         super().__init__(decoder)

@@ -60,7 +60,7 @@ class Pipeline:
                 self._workers[node.name] = Worker(node.name, self._stall_s)
                 self._on_worker(node, node.placement.pin)
                 self.modules[node.name] = self._on_worker(node, partial(node.load, node.placement))
-                _return_freed_memory()
+                return_freed_memory()
             for node in self.nodes:
                 progress(f"warming up {node.name}")
                 self._on_worker(node, self.modules[node.name].warm_up)
@@ -133,7 +133,7 @@ class Pipeline:
         return future.result()
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc keeps what a loader has freed between its weights: most of a gigabyte at the real dimensions."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -119,6 +119,8 @@ class Settings(_Group):
     micro_batch: Int = Field(default=256, ge=1, le=256)  # rows that a decoder computes at once
     kv_cache: Literal["f16", "q8_0", "q4_0"] = "f16"  # the LLM's
     llm_quant: Literal["int8", "int4"] | None = None
+    tensor_parallel: Int = Field(default=1, ge=1, le=64)  # processes that share the LLM
+    sparse_attention: bool | None = None  # None: if the model's config asks for it
     precision: Literal["float32", "float16", "bfloat16"] | None = None  # None: float16 on a device
     fixed_shapes: bool | None = None  # None: on a device
     graph_capture: bool | None = None  # None: for the stages of the torch backend

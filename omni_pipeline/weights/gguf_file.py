@@ -21,8 +21,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_pipeline.errors import OmniError
 from omni_pipeline.files import LFS_POINTER
+from omni_pipeline.weights.model_file import ModelFile
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -34,6 +34,10 @@ class TensorInfo:
     shape: tuple[int, ...]  # numpy order
     kind: gguf.GGMLQuantizationType
     offset: int  # from the start of the data section
+
+    @property
+    def type_name(self) -> str:
+        return self.kind.name
 
     @property
     def row_bytes(self) -> int:
@@ -88,16 +92,14 @@ class _Cursor:
         return strings
 
 
-class GgufFile:
+class GgufFile(ModelFile):
     """Metadata and tensors by name. Tensors are read on demand and not kept, so they cost no lasting memory.
 
     The file stays open, so it may be deleted or replaced meanwhile. Any number of threads may read at once.
     """
 
     def __init__(self, path: Path, source: Path | None = None) -> None:
-        self.path = path
-        self._name = source or path  # errors name the user's file, if this one was derived from it
-        self.meta: dict[str, Any] = {}
+        super().__init__(path, source)
         self.tensors: dict[str, TensorInfo] = {}
         try:
             self._handle = os.open(path, os.O_RDONLY)
@@ -116,8 +118,9 @@ class GgufFile:
         if size < needed:
             raise self.error(f"truncated: {size:,} of {needed:,} bytes; download it again")
 
-    def error(self, problem: str) -> OmniError:
-        return OmniError(f"{self._name}: {problem}")
+    @property
+    def nbytes(self) -> int:
+        return os.fstat(self._handle).st_size
 
     def key(self, name: str) -> Any:
         if name not in self.meta:
@@ -128,28 +131,7 @@ class GgufFile:
         cursor = _Cursor(os.pread(self._handle, self._data_start, 0), value.offset)
         return [cursor.string() for _ in range(value.count)]
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self.tensors:
-            raise self.error(f"not the expected model: it lacks the tensor {name}")
-        return self.tensors[name].shape
-
-    def expect(self, name: str, *shape: int) -> tuple[int, ...]:
-        """Check a shape, in which -1 is any size, and return it filled in. Writers differ on axes of size 1."""
-        found = self.shape(name)
-        candidates = [(1,) * (len(shape) - len(found)) + found, tuple(size for size in found if size != 1)]
-        for sizes in candidates:
-            if len(sizes) == len(shape) and all(want in (-1, got) for want, got in zip(shape, sizes, strict=True)):
-                return sizes
-        wanted = ", ".join("any" if size < 0 else str(size) for size in shape)
-        raise self.error(f"does not match the other model files: {name} is {list(found)}, not [{wanted}]")
-
-    def count(self, prefix: str) -> int:
-        """How many numbered layers there are under `prefix`."""
-        numbers = {name[len(prefix) :].split(".")[0] for name in self.tensors if name.startswith(prefix)}
-        return 1 + max((int(number) for number in numbers if number.isdigit()), default=-1)
-
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
-        """A tensor as float32, checked against `shape` if one is given."""
         sizes = self.expect(name, *shape) if shape else self.shape(name)
         return _to_float(self.raw(name), self.tensors[name].kind).reshape(sizes)
 
@@ -161,8 +143,14 @@ class GgufFile:
         self._fill(data, info.offset)
         return data.reshape(*shape[:-1], info.row_bytes)
 
+    def raw_rows(self, name: str, first: int, end: int) -> NDArray[np.uint8]:
+        """The bytes of a range of a matrix's rows."""
+        info = self.tensors[name]
+        data = np.empty((end - first) * info.row_bytes, np.uint8)
+        self._fill(data, info.offset + first * info.row_bytes)
+        return data.reshape(-1, info.row_bytes)
+
     def rows(self, name: str, indexes: Sequence[int]) -> NDArray[np.float32]:
-        """Some rows of a table that is too large to keep in memory."""
         count, width = self.expect(name, -1, -1)
         info = self.tensors[name]
         data = np.empty((len(indexes), info.row_bytes), np.uint8)

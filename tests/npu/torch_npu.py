@@ -26,8 +26,12 @@ HOST_METHODS = ("cpu", "numpy", "item", "tolist")
 HOST_OPERATORS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh")
 PRODUCTS = (torch.conv1d, torch.conv_transpose1d, functional.linear)
 
+NIBBLES = torch.arange(0, 32, 4, dtype=torch.int32)
+
 thread = threading.local()
 record = Counter()
+pinned = set()  # addresses
+pools = {}  # the result of each graph in a pool, by the pool
 
 
 def require(condition, rule):
@@ -75,6 +79,14 @@ class Device(TorchFunctionMode):
                 record[f"eager products on {threading.current_thread().name}"] += 1
             wide = [each.float() if isinstance(each, torch.Tensor) else each for each in args]
             return function(*wide, **kwargs).to(args[0].dtype)
+        if kwargs.get("pin_memory"):
+            result = function(*args, **kwargs | {"pin_memory": False})
+            pinned.add(result.untyped_storage().data_ptr())
+            return result
+        if kwargs.get("non_blocking"):
+            source = args[1] if function is torch.Tensor.copy_ else args[0]
+            if source.untyped_storage().data_ptr() not in pinned:
+                record[f"waits for an upload on {threading.current_thread().name}"] += 1
         if function is torch.device or not any(map(is_npu, [*args, *kwargs.values()])):
             return function(*args, **kwargs)
         args, kwargs = tree_map(lambda each: "cpu" if is_npu(each) else each, (args, kwargs))
@@ -108,19 +120,26 @@ class NPUGraph(TorchDispatchMode):
             self.calls.append((operator, args, kwargs or {}, result))
         return result
 
+    def pool(self):
+        return self.own_pool
+
     def replay(self):
+        for other in pools[self.own_pool]:  # they may lie in this graph's working memory
+            other.fill_(0xFF)
         thread.replays += 1
         if is_past_start_up():
             record[f"replays on {threading.current_thread().name}"] += 1
         with torch._C.DisableTorchFunction():
             for operator, args, kwargs, result in self.calls:
                 for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
-                    if old is not None and old.data_ptr() != new.data_ptr():
+                    if isinstance(new, torch.ScriptObject):  # a sum between ranks, which has only been started
+                        torch.distributed.Work.unbox(new).wait()
+                    elif old is not None and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
 
 
 @contextmanager
-def graph(npu_graph, stream, capture_error_mode):
+def graph(npu_graph, stream, capture_error_mode, pool=None):
     require(stream is not None, "a capture on the default stream")
     thread.capturing = True
     try:
@@ -129,6 +148,9 @@ def graph(npu_graph, stream, capture_error_mode):
     finally:
         thread.capturing = False
     thread.graphs += 1
+    npu_graph.own_pool = pool or object()
+    pools.setdefault(npu_graph.own_pool, []).append(npu_graph.calls[-1][-1])
+    record[f"pools on {threading.current_thread().name}"] += pool is None
 
 
 def set_device(device):
@@ -142,9 +164,47 @@ def npu_gelu(x, approximate="none"):
     return aten.gelu(x, approximate=approximate)
 
 
+def npu_convert_weight_to_int4pack(weight):
+    require(weight.dtype == torch.int32 and weight.is_contiguous(), "int4 is packed from contiguous int32")
+    require(weight.shape[1] % 8 == 0 and weight.min() >= -8 and weight.max() <= 7, "int4 comes in eights, from -8 to 7")
+    return ((weight & 15).unflatten(1, (-1, 8)) << NIBBLES).sum(2).int()
+
+
+def npu_weight_quant_batchmatmul(x, weight, scale, offset=None, antiquant_group_size=0):
+    require(weight.dtype in (torch.int8, torch.int32), "a quantised weight is int8, or int4 in int32")
+    if weight.dtype == torch.int32:
+        weight = (((weight[..., None] >> NIBBLES) & 15 ^ 8) - 8).flatten(1)
+    inputs, outputs = weight.shape
+    require(x.dim() == 2 and x.dtype in HALVES and x.dtype == scale.dtype, "x has two axes, and the scale's 16 bits")
+    require(max(inputs, outputs) <= 65535, "a quantised weight has at most 65,535 rows and columns")
+    require(offset is None or (offset.shape, offset.dtype) == (scale.shape, scale.dtype), "offsets are like scales")
+    offset = torch.zeros_like(scale) if offset is None else offset
+    if group := antiquant_group_size:
+        require(group % 32 == 0 and group < inputs, "a group is a multiple of 32, and less than a column")
+        require(scale.shape == (inputs // group, outputs), "a scale for each group")
+        scale, offset = (each.repeat_interleave(group, dim=0) for each in (scale, offset))
+    else:
+        require(scale.shape in ((outputs,), (1, outputs)), "a scale for each output")
+    return (x.float() @ ((weight + offset.float()) * scale.float())).to(x.dtype)
+
+
+def init_process_group(backend, *args, init=torch.distributed.init_process_group):
+    require(backend == "hccl", "NPUs sum through hccl")
+    print(f"a rank on NPU {os.environ['ASCEND_RT_VISIBLE_DEVICES']}", flush=True)
+    with torch._C.DisableTorchFunction():
+        init("gloo", *args)
+
+
+torch.distributed.init_process_group = init_process_group
 library = torch.library.Library("npu", "DEF")
 library.define("npu_gelu(Tensor x, *, str approximate='none') -> Tensor")
-library.impl("npu_gelu", npu_gelu, "CPU")
+library.define("npu_convert_weight_to_int4pack(Tensor weight) -> Tensor")
+library.define(
+    "npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, Tensor? antiquant_offset=None, *, "
+    "int antiquant_group_size=0) -> Tensor"
+)
+for operator in (npu_gelu, npu_convert_weight_to_int4pack, npu_weight_quant_batchmatmul):
+    library.impl(operator.__name__, operator, "CPU")
 torch.utils.rename_privateuse1_backend("npu")
 torch.npu = SimpleNamespace(
     device_count=lambda: 1,

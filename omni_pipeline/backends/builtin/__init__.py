@@ -16,6 +16,7 @@ from omni_pipeline.minicpm.interfaces import AudioEncoder, Flow, VisionEncoder, 
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.model_file import ModelFile
 
 if TYPE_CHECKING:
     from omni_pipeline.backends.builtin.layers import Target
@@ -38,10 +39,13 @@ class BuiltinBackend:
 
         return Apm(bundle["audio"], self._target(placement), self._settings.conversations)
 
-    def llm(self, file: GgufFile, placement: Placement, tokens_only: bool = False) -> tuple[Decoder, TemplateTokenizer]:
+    def llm(
+        self, file: ModelFile, placement: Placement, tokens_only: bool = False
+    ) -> tuple[Decoder, TemplateTokenizer]:
         from omni_pipeline.backends.builtin.llama import LlamaDecoder
         from omni_pipeline.backends.builtin.llama_tokenizer import LlamaTokenizer
 
+        assert isinstance(file, GgufFile)
         decoder = LlamaDecoder(file, placement, self._settings, tokens_only)
         return decoder, LlamaTokenizer(file, decoder.model)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from omni_pipeline.backends.builtin.layers import Target, to_numpy
-from omni_pipeline.backends.builtin.packing import Results, pack, unpack
+from omni_pipeline.backends.builtin.packing import Packer, Results, unpack
+from omni_pipeline.errors import OmniError
 
 log = logging.getLogger(__name__)
 
@@ -31,43 +32,36 @@ class DeviceFunction:
     """Calls `function` with each array as a tensor, inside tuples too. It may change its own state in place.
 
     It returns a tensor, None, or tuples of those. `name` says whose it is in a warning, as in "the flow".
+
+    Its graphs share their working memory, with each other and with those of the function that it stands `beside` on
+    one thread. A replay may therefore overwrite another graph's results, but each call has read its own by then.
     """
 
-    def __init__(self, function: Callable[..., Any], target: Target, name: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], target: Target, name: str, beside: DeviceFunction | None = None
+    ) -> None:
         self._function = function
         self._target = target
         self._name = name
+        self._beside = beside
+        self._pack = Packer(target.device)
         self._graphs: dict[Hashable, _Captured] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.launch(*arguments).read()
+        leaves = tree_leaves(arguments)
+        block = self._pack(leaves)
+        captured = self._graphs.get(_signature(leaves))
+        results = self._run(block, arguments) if captured is None else _replay(captured, block)
+        return results.read()
 
     @torch.no_grad()
-    def launch(self, *arguments: Any, times: int = 1) -> Results:
-        """Upload the arguments once and queue `times` runs, without waiting for them.
-
-        The results are the last run's. Read them, if at all, before this function's next launch.
-        """
-        block = pack(arguments)
-        captured = self._graphs.get(_signature(arguments))
-        if captured is None:
-            inputs = unpack(block.to(self._target.device, non_blocking=True), arguments)
-            for _ in range(times - 1):
-                self._function(*inputs)
-            return Results(self._function(*inputs))
-        if len(block):
-            captured.inputs.copy_(block, non_blocking=True)
-        for _ in range(times):
-            captured.graph.replay()
-        return captured.results
-
-    @torch.no_grad()
-    def capture(self, examples: Iterable[Sequence[Any]], state: Sequence[Tensor] = ()) -> None:
+    def capture(self, examples: Iterable[Sequence[Any]], state: Sequence[Tensor] = (), required: bool = False) -> None:
         """If the target captures, keep a graph for each example's shapes, in place of any earlier ones.
 
         A graph is kept only if it gives the plain path's results and leaves the same `state`. That is whatever the
         examples change in place, and it ends as it began. It is copied twice meanwhile, so pass narrow views.
-        Call this on the thread and stream that will replay the graphs. Arguments of any other shape run eagerly.
+        Put the largest example first: the others then fit in its memory. Call this on the thread and stream that
+        will replay the graphs. Any other shape runs eagerly, as does one whose graph fails, unless it is `required`.
         """
         self._graphs.clear()
         if not self._target.capture:
@@ -75,25 +69,31 @@ class DeviceFunction:
         before = [tensor.clone() for tensor in state]
         for arguments in examples:
             try:
-                self._graphs[_signature(arguments)] = self._checked_graph(arguments, state, before)
+                self._graphs[_signature(tree_leaves(arguments))] = self._checked_graph(arguments, state, before)
             except _UntrustedError as error:
-                shapes = _describe(arguments)
-                log.warning("the graph of %s for %s %s; that step runs eagerly", self._name, shapes, error)
+                problem = f"the graph of {self._name} for {_describe(arguments)} {error}"
+                if required:
+                    raise OmniError(f"{problem}: set graph_capture=false") from error
+                log.warning("%s; that step runs eagerly", problem)
             finally:
                 _restore(state, before)
 
+    @torch.no_grad()
+    def _run(self, block: Tensor, arguments: Sequence[Any]) -> Results:
+        inputs = unpack(block.to(self._target.device, non_blocking=True, copy=True), arguments)
+        return Results(self._function(*inputs))
+
     def _checked_graph(self, arguments: Sequence[Any], state: Sequence[Tensor], before: list[Tensor]) -> _Captured:
+        block = self._pack(tree_leaves(arguments))
         # The plain run also lets libraries set themselves up, which a capture forbids.
-        wanted = self.launch(*arguments).read()
+        wanted = self._run(block, arguments).read()
         wanted_state = [tensor.clone() for tensor in state]
         _restore(state, before)
         try:
-            captured = self._record(arguments)
+            captured = self._record(block, arguments)
             _restore(state, before)
             captured.results.block.fill_(0xFF)  # NaN, in whatever the replay does not write
-            captured.inputs.copy_(pack(arguments))
-            captured.graph.replay()
-            got = captured.results.read()
+            got = _replay(captured, block).read()
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise _UntrustedError(f"could not be captured on {self._target.device} ({cause})") from error
@@ -103,25 +103,39 @@ class DeviceFunction:
             raise _UntrustedError("leaves another state than the plain path")
         return captured
 
-    def _record(self, arguments: Sequence[Any]) -> _Captured:
+    def _record(self, block: Tensor, arguments: Sequence[Any]) -> _Captured:
         device = self._target.device
         runtime = getattr(torch, device.type)
-        block = pack(arguments).to(device)
-        inputs = unpack(block, arguments)
+        uploaded = block.to(device, copy=True)  # before the capture, and so outside the shared memory
+        inputs = unpack(uploaded, arguments)
         graph = getattr(runtime, f"{device.type.upper()}Graph")()
         # In the default mode, a copy on any other thread would fail meanwhile.
-        with _ONE_CAPTURE, runtime.graph(graph, stream=runtime.current_stream(), capture_error_mode="thread_local"):
+        options = {"pool": self._pool(), "stream": runtime.current_stream(), "capture_error_mode": "thread_local"}
+        with _ONE_CAPTURE, runtime.graph(graph, **options):
             results = Results(self._function(*inputs))
-        return _Captured(graph, block, results)
+        return _Captured(graph, uploaded, results)
+
+    def _pool(self) -> Any:
+        """That of a graph which is kept, since a pool whose graphs have all gone cannot be used again."""
+        if self._graphs:
+            return next(iter(self._graphs.values())).graph.pool()
+        return self._beside._pool() if self._beside else None
 
 
 class _UntrustedError(Exception):
     """Why a graph is not kept."""
 
 
-def _signature(arguments: Sequence[Any]) -> Hashable:
+def _replay(captured: _Captured, block: Tensor) -> Results:
+    if len(block):
+        captured.inputs.copy_(block, non_blocking=True)
+    captured.graph.replay()
+    return captured.results
+
+
+def _signature(leaves: Sequence[Any]) -> Hashable:
     """What a graph holds still: each array's shape and type, and every other value."""
-    return tuple((each.shape, each.dtype) if isinstance(each, np.ndarray) else each for each in tree_leaves(arguments))
+    return tuple((each.shape, each.dtype) if isinstance(each, np.ndarray) else each for each in leaves)
 
 
 def _describe(arguments: Sequence[Any]) -> str:

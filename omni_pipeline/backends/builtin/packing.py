@@ -1,16 +1,16 @@
-"""Several arrays as one block of bytes, since each copy to or from a device is a wait."""
+"""Several arrays as one block of bytes, since each copy to or from a device is a launch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 _ALIGNMENT = 512  # bytes, as the devices' own allocators give
 
@@ -19,15 +19,25 @@ def _padded(size: int) -> int:
     return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
 
-def pack(arguments: Sequence[Any]) -> Tensor:
-    """The arrays among `arguments`, inside tuples too, as bytes on the host."""
-    arrays = [each for each in tree_leaves(arguments) if isinstance(each, np.ndarray)]
-    block = np.zeros(sum(_padded(array.nbytes) for array in arrays), np.uint8)
-    start = 0
-    for array in arrays:
-        block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-        start += _padded(array.nbytes)
-    return torch.from_numpy(block)
+class Packer:
+    """Packs into one buffer, which for a card is pinned: an NPU would wait for a copy from ordinary memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pinned = device.type != "cpu"
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    def __call__(self, leaves: Sequence[Any]) -> Tensor:
+        """The arrays among `leaves` as bytes on the host. The next call overwrites them."""
+        arrays = [each for each in leaves if isinstance(each, np.ndarray)]
+        size = sum(_padded(array.nbytes) for array in arrays)
+        if size > len(self._buffer):
+            self._buffer = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned)
+        block = self._buffer.numpy()
+        start = 0
+        for array in arrays:
+            block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+            start += _padded(array.nbytes)
+        return self._buffer[:size]
 
 
 def unpack(block: Tensor, arguments: Sequence[Any]) -> Any:
@@ -43,13 +53,25 @@ def unpack(block: Tensor, arguments: Sequence[Any]) -> Any:
     return tree_map_only(np.ndarray, view, arguments)
 
 
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Layout:
+        return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.nbytes)
+
+
 class Results:
     """What a step returned, still on the device: a tensor, None, or tuples of those."""
 
     def __init__(self, returned: Any) -> None:
         leaves, self._structure = tree_flatten(returned)
-        self._leaves = [each.float() if each is not None and each.is_floating_point() else each for each in leaves]
-        pieces = [each.contiguous().view(-1).view(torch.uint8) for each in self._leaves if each is not None]
+        tensors = [each.float() if each is not None and each.is_floating_point() else each for each in leaves]
+        # Only the block is kept, so that a graph holds nothing else of the memory that it shares with others.
+        self._layouts = [None if each is None else _Layout.of(each) for each in tensors]
+        pieces = [each.contiguous().view(-1).view(torch.uint8) for each in tensors if each is not None]
         self.block = torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.uint8)
 
     def read(self) -> Any:
@@ -57,11 +79,10 @@ class Results:
         block = self.block.cpu().numpy()
         arrays: list[NDArray[Any] | None] = []
         start = 0
-        for tensor in self._leaves:
-            if tensor is None:
+        for layout in self._layouts:
+            if layout is None:
                 arrays.append(None)
                 continue
-            piece = block[start : start + tensor.nbytes].copy()
-            arrays.append(piece.view(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape))
-            start += tensor.nbytes
+            arrays.append(block[start : start + layout.nbytes].copy().view(layout.dtype).reshape(layout.shape))
+            start += layout.nbytes
         return tree_unflatten(arrays, self._structure)

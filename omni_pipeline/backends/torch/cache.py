@@ -30,18 +30,22 @@ class Access(NamedTuple):
     read: Tensor | slice  # [rows * span]
     visible: Tensor  # [rows, 1, length, span]
 
-    def join(self, slots: Tensor, new: Tensor) -> Tensor:
-        """Store [rows, length, 2, heads, size], and return all that those rows attend to, [rows, span, ...]."""
+    def write(self, slots: Tensor, new: Tensor) -> None:
+        """Store [rows, length, key or value, heads, size]."""
         slots.index_copy_(0, self.written, new.flatten(0, 1))  # on any other axis, an NPU rewrites the whole cache
+
+    def held(self, slots: Tensor) -> tuple[Tensor, ...]:
+        """The keys and the values that the rows may attend to, each [rows, heads, span, size]."""
         held = slots[self.read] if isinstance(self.read, slice) else slots.index_select(0, self.read)
-        return held.view(len(new), -1, *new.shape[2:])
+        return torch.unflatten(held, 0, (len(self.positions), -1)).permute(2, 0, 3, 1, 4).unbind()
 
 
 class Cache:
     """The seats' slots lie end to end. After them come spare ones, which padding writes and nothing reads."""
 
     def __init__(self, dimensions: Dimensions, target: Target, seats: int, capacity: int, spare: int) -> None:
-        self._capacity = capacity
+        self.seats = seats
+        self.capacity = capacity
         self._first_spare = seats * capacity
         shape = (dimensions.layers, self._first_spare + spare, 2, dimensions.kv_heads, dimensions.head_size)
         self.layers = torch.zeros(shape, dtype=target.dtype, device=target.device)
@@ -50,8 +54,8 @@ class Cache:
     def access(self, rows: Rows, length: int) -> Access:
         """Worked out on the device from each row's start, so that one graph serves any lengths within the span."""
         offsets, keys = self._numbers[:length], self._numbers[: rows.span]
-        positions = (rows.starts[:, None] + offsets).clamp(max=self._capacity - 1)
-        first_slots = rows.seats[:, None] * self._capacity
+        positions = (rows.starts[:, None] + offsets).clamp(max=self.capacity - 1)
+        first_slots = rows.seats[:, None] * self.capacity
         spare = self._first_spare + self._numbers[: positions.numel()].view_as(positions)
         written = torch.where(offsets < rows.counts[:, None], first_slots + positions, spare)
         read = (first_slots + keys).flatten() if rows.only_seat is None else self._slots(rows.only_seat, 0, rows.span)
@@ -69,4 +73,4 @@ class Cache:
             layer[self._slots(seat, 0, end)].zero_()
 
     def _slots(self, seat: int, first: int, end: int) -> slice:
-        return slice(seat * self._capacity + first, seat * self._capacity + end)
+        return slice(seat * self.capacity + first, seat * self.capacity + end)

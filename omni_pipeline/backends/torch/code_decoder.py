@@ -13,7 +13,7 @@ from omni_pipeline.backends.builtin.layers import Target
 from omni_pipeline.backends.torch.cache import Rows
 from omni_pipeline.backends.torch.decoder import TorchDecoder
 from omni_pipeline.backends.torch.sampler import NOT_FINITE, Draws, draw, plan_draws
-from omni_pipeline.backends.torch.weights import matrix
+from omni_pipeline.backends.torch.weights import Loader
 from omni_pipeline.events import Floats
 from omni_pipeline.llm.decoder import Feed, Generation
 from omni_pipeline.minicpm.samplers import chat_code_rules, duplex_code_rules
@@ -32,7 +32,7 @@ class CodeDecoder(TorchDecoder):
     def __init__(self, file: GgufFile, target: Target, seats: int, longest: int) -> None:
         super().__init__(file, target, seats, context=0, longest=min(longest, _LONGEST))
         self._table = torch.from_numpy(file.floats(self._TABLE)).to(target.device)
-        self._draw = DeviceFunction(self._draw_on_device, target, "the TTS's block of codes")
+        self._draw = DeviceFunction(self._draw_on_device, target, "the TTS's block of codes", beside=self._step)
         self._capture(self._draw, self._draw_examples())
 
     def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
@@ -47,9 +47,9 @@ class CodeDecoder(TorchDecoder):
         del self._draw, self._table
         super().close()
 
-    def _head_weight(self) -> Tensor:
+    def _head_weight(self, loader: Loader) -> Tensor:
         codes = self._file.shape(self._TABLE)[0]
-        return matrix(self._file, self._target, "head_code.0.weight", self._width, codes).T
+        return loader.matrix("head_code.0.weight", self._width, codes).T
 
     def _draw_block(self, feeds: Sequence[Feed], generations: Sequence[Generation]) -> dict[int, list[int]]:
         # A seat draws no more codes than it has room to feed.
@@ -65,7 +65,7 @@ class CodeDecoder(TorchDecoder):
             codes: list[int] = block[: len(generation.uniforms)].tolist()
             if generation.rules.stop in codes:
                 del codes[codes.index(generation.rules.stop) + 1 :]
-            self._advance(feed.seat, len(feed.positions) + len(codes) - 1)
+            self._lengths[feed.seat] += len(feed.positions) + len(codes) - 1
             drawn[feed.seat] = [] if NOT_FINITE in codes else codes
         return drawn
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,33 @@ import torch
 from torch import Tensor
 
 from omni_pipeline.backends.builtin.device_function import DeviceFunction
-from omni_pipeline.backends.builtin.layers import Linear, Target
+from omni_pipeline.backends.builtin.layers import Target
+from omni_pipeline.backends.torch.attention import Attention
 from omni_pipeline.backends.torch.cache import Cache, Rows
 from omni_pipeline.backends.torch.dimensions import read_dimensions
 from omni_pipeline.backends.torch.rope import Rope
 from omni_pipeline.backends.torch.shapes import MOST_POSITIONS, Shape, Shapes
+from omni_pipeline.backends.torch.share import Share
+from omni_pipeline.backends.torch.sparse.attention import SparseAttention
 from omni_pipeline.backends.torch.transformer import Transformer
-from omni_pipeline.backends.torch.weights import matrix
+from omni_pipeline.backends.torch.weights import Loader
 from omni_pipeline.errors import ContextError
 from omni_pipeline.events import Floats
 from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, generate_on_host, input_rows
-from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.hf_config import SparseConfig
+from omni_pipeline.weights.model_file import ModelFile
+
+
+@dataclass(frozen=True)
+class Features:
+    """Each is off by default."""
+
+    quant: str | None = None
+    sparse: SparseConfig | None = None
+    share: Share = Share()  # noqa: RUF009 - it is frozen
+
+
+_PLAIN = Features()
 
 
 class TorchDecoder:
@@ -29,7 +46,9 @@ class TorchDecoder:
     _NAME = "the LLM"
     _TABLE = "token_embd.weight"
 
-    def __init__(self, file: GgufFile, target: Target, seats: int, context: int, longest: int) -> None:
+    def __init__(
+        self, file: ModelFile, target: Target, seats: int, context: int, longest: int, features: Features = _PLAIN
+    ) -> None:
         """A `context` of 0 is the model's own. A feed is computed in parts of at most `longest` positions."""
         dimensions = read_dimensions(file)
         self.seats = seats
@@ -39,15 +58,25 @@ class TorchDecoder:
             self.nan_cause = "float16 may have overflowed: try precision=bfloat16, and `omni-pipeline verify`"
         self._file = file
         self._target = target
+        self._share = features.share
         self._width = dimensions.width
         self._shapes = Shapes(seats, min(longest, self.capacity), self.capacity, target.fixed)
         self._lengths = [0] * seats
         self._written = [0] * seats  # the greatest length since the seat was last cleared
 
-        self._cache = Cache(dimensions, target, seats, self.capacity, spare=MOST_POSITIONS)
-        self._rope = Rope(file, dimensions, self.capacity, target.device)
-        self._transformer = Transformer(file, dimensions, target, self._cache, self._rope)
-        self._head = Linear(target, self._head_weight())
+        held = replace(dimensions, kv_heads=len(self._share.of(dimensions.kv_heads)))
+        self._cache = Cache(held, target, seats, self.capacity, spare=MOST_POSITIONS)
+        group = dimensions.heads // dimensions.kv_heads
+        if features.sparse and self.capacity > features.sparse.dense_len:
+            self._attention: Attention = SparseAttention(self._cache, target, group, features.sparse)
+        else:
+            self._attention = Attention(self._cache, target, group)
+        self._rope = Rope(dimensions, self.capacity, target.device)
+        loader = Loader(file, target, features.quant)
+        self._transformer = Transformer(loader, dimensions, self._share, self._attention, self._rope)
+        if features.quant:
+            loader = replace(loader, quant="int8")  # the head loses most by rounding
+        self._head = loader.product(self._head_weight(loader))
         self._step = DeviceFunction(self._step_on_device, target, self._NAME)
         self._capture(self._step, ((*self._example(shape), True) for shape in self._shapes))
 
@@ -67,6 +96,7 @@ class TorchDecoder:
     def forget(self, seat: int, first: int, count: int) -> None:
         if first + count < self._lengths[seat]:
             self._cache.move_back(seat, first + count, self._lengths[seat], count, self._rope.back(count))
+            self._attention.keys_moved(seat)
         self._lengths[seat] -= count
 
     def clear(self, seat: int) -> None:
@@ -76,11 +106,12 @@ class TorchDecoder:
 
     def close(self) -> None:
         """A device function refers back to this object, so the weights would otherwise wait for the collector."""
-        del self._step, self._transformer, self._head, self._cache
+        del self._step, self._transformer, self._head, self._cache, self._attention
 
-    def _head_weight(self) -> Tensor:
+    def _head_weight(self, loader: Loader) -> Tensor:
         name = "output.weight" if "output.weight" in self._file.tensors else self._TABLE
-        return matrix(self._file, self._target, name, self._file.shape(self._TABLE)[0], self._width)
+        tokens = self._file.shape(self._TABLE)[0]
+        return loader.matrix(name, tokens, self._width, rows=self._share.of(tokens))
 
     def _step_on_device(self, x: Tensor, rows: Rows, with_logits: bool) -> tuple[Tensor, Tensor | None]:
         hidden = self._transformer(x, rows)
@@ -109,7 +140,7 @@ class TorchDecoder:
         hidden, logits = self._step(*self._inputs(feeds), with_logits)
         outputs = {}
         for row, feed in enumerate(feeds):
-            self._advance(feed.seat, len(feed.positions))
+            self._lengths[feed.seat] += len(feed.positions)
             outputs[feed.seat] = Output(
                 logits[row] if feed.logits else NOT_ASKED, hidden[row] if feed.hidden else NOT_ASKED
             )
@@ -129,16 +160,15 @@ class TorchDecoder:
             starts[row] = self._lengths[feed.seat]
             counts[row] = len(feed.positions)
             x[row, : counts[row]] = input_rows(self._file, feed.positions, self._TABLE)
+            # Noted beforehand, since a pass that fails half-way has written too.
+            reach = min(int(starts[row] + counts[row]) + ahead, self.capacity)
+            self._written[feed.seat] = max(self._written[feed.seat], reach)
         return x, self._rows(seats, starts, counts, shape.span)
 
     def _rows(self, seats: Any, starts: Any, counts: Any, span: int) -> Rows:
         """These arrays reach the device as tensors. A graph can name its seat only if there is no other."""
         named = self.seats == 1 or (len(seats) == 1 and not self._target.fixed)
         return Rows(seats, starts, counts, span, only_seat=int(seats[0]) if named else None)
-
-    def _advance(self, seat: int, count: int) -> None:
-        self._lengths[seat] += count
-        self._written[seat] = max(self._written[seat], self._lengths[seat])
 
     def _example(self, shape: Shape) -> tuple[Floats, Rows]:
         """Inputs to capture a shape with, and to check its graph on: real tokens, in rows of unlike lengths."""
@@ -151,5 +181,7 @@ class TorchDecoder:
     def _capture(self, function: DeviceFunction, examples: Iterable[Sequence[Any]]) -> None:
         """Of the cache, the check copies and compares only the last layer, which depends on all the others."""
         if self._target.capture:
-            function.capture(examples, state=[self._cache.layers[-1, : self.seats * self.capacity]])
+            state = [self._cache.layers[-1, : self.seats * self.capacity]]
+            # A rank that gave up on a graph would make fewer sums than the others, who would wait for ever.
+            function.capture(examples, state, required=self._share.ranks > 1)
             self._cache.layers.zero_()

@@ -9,9 +9,6 @@ import torch
 from torch import Tensor
 
 from omni_pipeline.backends.torch.dimensions import Dimensions
-from omni_pipeline.weights.gguf_file import GgufFile
-
-_STRETCH = "rope_freqs.weight"  # Llama 3 lengthens its slow waves by these factors
 
 
 class Rotation(NamedTuple):
@@ -26,19 +23,20 @@ class Rotation(NamedTuple):
 
 
 class Rope:
-    def __init__(self, file: GgufFile, dimensions: Dimensions, positions: int, device: torch.device) -> None:
-        waves = dimensions.head_size // 2
-        speeds = dimensions.rope_base ** (-np.arange(waves) / waves)
-        if _STRETCH in file.tensors:
-            speeds /= file.floats(_STRETCH, waves)
-        angles = np.arange(positions)[:, None] * speeds
-        self._cos = torch.from_numpy(np.hstack([np.cos(angles), np.cos(angles)])).float().to(device)
-        self._sin = torch.from_numpy(np.hstack([-np.sin(angles), np.sin(angles)])).float().to(device)
+    def __init__(self, dimensions: Dimensions, positions: int, device: torch.device) -> None:
+        """LongRoPE's factors follow the whole context and not the length so far, since cached keys cannot change."""
+        waves, count = dimensions.waves, dimensions.head_size // 2
+        stretch = waves.long_stretch if positions > waves.short_context else waves.stretch
+        angles = np.arange(positions)[:, None] * (waves.base ** (-np.arange(count) / count) / stretch)
+        cos, sin = waves.amplitude * np.cos(angles), waves.amplitude * np.sin(angles)
+        self._amplitude = waves.amplitude
+        self._cos = torch.from_numpy(np.hstack([cos, cos])).float().to(device)
+        self._sin = torch.from_numpy(np.hstack([-sin, sin])).float().to(device)
 
     def at(self, positions: Tensor) -> Rotation:
         cos, sin = (table.index_select(0, positions.flatten()) for table in (self._cos, self._sin))
         return Rotation(cos.view(*positions.shape, 1, -1), sin.view(*positions.shape, 1, -1))
 
     def back(self, count: int) -> Rotation:
-        """What moves a key to a position `count` earlier."""
-        return Rotation(self._cos[count], -self._sin[count])
+        """What moves a key to a position `count` earlier. The key has its amplitude already."""
+        return Rotation(self._cos[count] / self._amplitude, self._sin[count] / -self._amplitude)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omni_pipeline.llm.decoder import Generation
+from omni_pipeline.llm.sampling import LEAST_FACTOR
 
 NOT_FINITE = -1  # stands for a token that was drawn from NaN or infinity
 
@@ -65,7 +66,7 @@ def draw(logits: Tensor, draws: Draws, recent: Tensor, uniform: Tensor) -> Tenso
     """Float32 [rows, tokens] -> [rows, 1]. It sums in float32 and the host in float64, so they differ at a boundary."""
     places = torch.arange(logits.shape[1], device=logits.device)
     counts = torch.zeros_like(logits).scatter_add_(1, recent.clamp(min=0), draws.in_window * (recent >= 0))
-    factors = draws.penalty**counts
+    factors = (draws.penalty**counts).clamp(min=LEAST_FACTOR)
     logits = torch.where(logits > 0, logits / factors, logits * factors)
     logits = logits.masked_fill(places == draws.forbidden, -torch.inf)
 

@@ -33,8 +33,8 @@ class Shapes:
         self._spans = _up_to(_SPANS, capacity)
 
     def __iter__(self) -> Iterator[Shape]:
-        """Every fixed shape that `fit` can give for a group."""
-        for rows, length, span in itertools.product(self._rows, self._lengths, self._spans):
+        """Every fixed shape that `fit` can give for a group, from the largest down."""
+        for span, rows, length in itertools.product(self._spans[::-1], self._rows[::-1], self._lengths[::-1]):
             if rows * length <= MOST_POSITIONS:
                 yield Shape(rows, length, span)
 

@@ -64,7 +64,7 @@ class BpeTokenizer:
 
     def piece(self, token: int) -> bytes:
         if self._kinds[token] == TokenType.NORMAL:
-            return bytes(_BYTES.get(character, ord("?")) for character in self._spellings[token])
+            return spelled_bytes(self._spellings[token])
         return self._spellings[token].encode() if self._kinds[token] == TokenType.USER_DEFINED else b""
 
     def name(self, token: int) -> str:
@@ -81,6 +81,11 @@ class BpeTokenizer:
             is_match = index % 2
             tokens += [self._ids[part]] if is_match else self._bpe.encode(part).ids
         return tokens
+
+
+def spelled_bytes(spelling: str) -> bytes:
+    """The bytes behind a byte-level token."""
+    return bytes(_BYTES.get(character, ord("?")) for character in spelling)
 
 
 def _bpe(ids: dict[str, int], merges: Iterable[str], family: str) -> tokenizers.Tokenizer:

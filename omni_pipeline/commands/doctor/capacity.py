@@ -10,7 +10,7 @@ from omni_pipeline.backends import backend_of, check_llm
 from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
 from omni_pipeline.devices.ggml import offloaded
 from omni_pipeline.errors import OmniError
-from omni_pipeline.recipes.memory import WORKING_BYTES, free_bytes, seat_bytes, seats_that_fit, weight_bytes
+from omni_pipeline.recipes.memory import WORKING_BYTES, free_bytes, llm_of, seat_bytes, seats_that_fit, weight_bytes
 from omni_pipeline.recipes.minicpm import Minicpm
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.recipes.text import TextModel
@@ -22,18 +22,18 @@ _LESS = "stop other work, lower -c or --conversations, or pass --no-vision"
 def check_model(model: Model, devices: Mapping[str, str]) -> Finding:
     if not isinstance(model, Minicpm | TextModel):
         return ok("model", "none named, so `lite` would run; -m checks MiniCPM-o's files")
-    settings, bundle = model.settings, model.bundle
+    settings, llm = model.settings, llm_of(model)
     try:
         model.check()
-        check_llm(bundle.llm, settings, devices["llm"])
+        check_llm(llm, settings, devices["llm"])
     except OmniError as fault:
         return model_fault(fault)
-    kinds = ", ".join(sorted({bundle.llm.tensors[name].kind.name for name in offloaded(bundle.llm, -1)}))
+    kinds = ", ".join(sorted({llm.tensors[name].type_name for name in offloaded(llm, -1)}))
     if settings.llm_quant:
         kinds += f", to run as {settings.llm_quant}"
     if isinstance(model, TextModel):
-        return ok("model", f"{bundle.llm_path} ({kinds}) is whole, and is a text-only model")
-    return ok("model", f"{bundle.llm_path} ({kinds}) and the files beside it are whole, and match")
+        return ok("model", f"{llm.path} ({kinds}) is whole, and is a text-only model")
+    return ok("model", f"{llm.path} ({kinds}) and the files beside it are whole, and match")
 
 
 def model_fault(fault: OmniError) -> Finding:

@@ -29,6 +29,7 @@ class MissingDeviceError(OmniError):
 class _Claim:
     index: int  # the N of the user's npu:N. To both runtimes the device is then number 0
     logical: int
+    listed: str | None  # the variable as the user set it
     torch_started: bool = False
 
 
@@ -42,8 +43,8 @@ def claim(index: int, *, with_torch: bool) -> None:
         raise OmniError(f"device npu:{index}: this process already uses npu:{_claim.index}, and can use one NPU only")
     if with_torch and not find_spec("torch_npu"):
         raise _missing("torch-npu is not installed")
-    wanted = _claim or _Claim(index, logical_number(index))
     before = os.environ.get(VISIBLE)
+    wanted = _claim or _Claim(index, logical_number(index), before)
     if faults := variable_faults():
         raise OmniError(faults[0])
     os.environ.update(dict.fromkeys(MUST_BE_OFF, "off") | {VISIBLE: str(wanted.logical)})
@@ -61,9 +62,7 @@ def claim(index: int, *, with_torch: bool) -> None:
 
 def logical_number(index: int) -> int:
     """The logical number of npu:N. N counts within ASCEND_RT_VISIBLE_DEVICES, as the user set it."""
-    if _claim and _claim.index == index:
-        return _claim.logical
-    listed = os.environ.get(VISIBLE)
+    listed = _claim.listed if _claim else os.environ.get(VISIBLE)
     if listed is None:
         return index
     if not re.fullmatch(r"([0-9]+(,[0-9]+)*)?", listed):

@@ -1,0 +1,1 @@
+"""`tensor_parallel`: one LLM over several processes, each on its own card or NUMA node."""
