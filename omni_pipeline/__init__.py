@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from omni_pipeline.engine.engine import Engine, open_engine
     from omni_pipeline.engine.options import Options
     from omni_pipeline.errors import BusyError, ContextError, OmniError
-    from omni_pipeline.events import Decision, Dropped, Finished, Frame, Heard, Message, Speech, Text
+    from omni_pipeline.events import Decision, Dropped, Finished, Frame, Heard, Message, Speech, Text, Tool, ToolCall
     from omni_pipeline.media.recording import Recording
     from omni_pipeline.runtime.stage import Event, Interrupted
     from omni_pipeline.settings import Settings
@@ -38,6 +38,8 @@ __all__ = [
     "Settings",
     "Speech",
     "Text",
+    "Tool",
+    "ToolCall",
     "load_settings",
     "open_engine",
 ]
@@ -49,7 +51,7 @@ _HOMES = {
     "engine.conversation": ("Conversation",),
     "engine.engine": ("Engine", "open_engine"),
     "errors": ("BusyError", "ContextError", "OmniError"),
-    "events": ("Decision", "Dropped", "Finished", "Frame", "Heard", "Message", "Speech", "Text"),
+    "events": ("Decision", "Dropped", "Finished", "Frame", "Heard", "Message", "Speech", "Text", "Tool", "ToolCall"),
     "media.recording": ("Recording",),
     "engine.options": ("Options",),
     "runtime.stage": ("Event", "Interrupted"),

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +29,30 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Tool:
+    """A function that the model may call in a chat."""
+
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # a JSON schema of its arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall(Event):
+    """A whole call of a tool. It is never spoken."""
+
+    name: str
+    arguments: str  # a JSON object
+    turn: int = -1
+
+
+@dataclass(frozen=True)
 class Message:
     """A message of a turn-based chat. Sound is mono at 16 kHz, and a `Frame` is a second of video."""
 
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]  # those of `tool` are the calls' results, in order
     content: str | Sequence[str | Floats | Picture | Frame]
+    calls: Sequence[ToolCall] = ()  # that the assistant made after its content
 
 
 @dataclass(frozen=True, kw_only=True)

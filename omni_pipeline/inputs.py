@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from omni_pipeline.events import Floats, Frame, Picture
+from omni_pipeline.events import Floats, Frame, Picture, Tool, ToolCall
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
 
@@ -71,6 +71,17 @@ class Reading:
     language: Language
 
 
+@dataclass(frozen=True)
+class Form:
+    """What a reply may be besides free text."""
+
+    tools: tuple[Tool, ...] = ()  # that the model is told of
+    callable: tuple[Tool, ...] = ()
+    must_call: bool = False
+    parallel: bool = False  # one reply may hold several calls
+    schema: Mapping[str, Any] | None = None  # of the answer, which is then JSON
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Messages to add to the history, and how to reply to them."""
@@ -82,6 +93,8 @@ class Request:
     max_tokens: int | None = None
     thinking: bool = False
     thinking_budget: int | None = None
+    form: Form = Form()
+    calls: Mapping[int, Sequence[ToolCall]] = field(default_factory=dict)  # by their message's place
     reading: Reading | None = None  # in place of messages and a reply; it does not join the history
 
     def parts(self) -> Iterator[Part]:

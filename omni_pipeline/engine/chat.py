@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from omni_pipeline.engine.session import Session
 from omni_pipeline.errors import OmniError
-from omni_pipeline.events import INPUT_RATE, Frame, Message
+from omni_pipeline.events import INPUT_RATE, Frame, Message, Tool, ToolCall
 from omni_pipeline.inputs import Clip, Language, Part, Reading, Request, Still
+from omni_pipeline.llm.form import checked_form
 from omni_pipeline.media.framing import check_frame, check_picture, check_sound
 
-_ROLES = ("system", "user", "assistant")
+_ROLES = ("system", "user", "assistant", "tool")
 _SHORTEST_CLIP = INPUT_RATE // 10  # one embedding's worth
 _CHINESE = re.compile("[\u3400-\u9fff]")
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
@@ -31,6 +33,10 @@ class Chat(Session):
         max_tokens: int | None = None,
         thinking: bool = False,
         thinking_budget: int | None = None,
+        tools: Sequence[Tool] = (),
+        tool_choice: str | Tool = "auto",
+        parallel_calls: bool = True,
+        json_schema: Mapping[str, Any] | None = None,
     ) -> int:
         """Add the messages to the history, and return the turn of the reply, which comes through `events`.
 
@@ -43,6 +49,9 @@ class Chat(Session):
                 raise OmniError(f"{name} should be a whole number from {least} up, not {count!r}")
         if thinking:
             self._require("thinking")
+        form = checked_form(tools, tool_choice, parallel_calls, json_schema)
+        if json_schema is not None and self._settings.speech:
+            raise OmniError("an answer in JSON cannot be spoken; set speech to false for this chat")
         contents = tuple((message.role, self._content(message, self._settings.max_slices)) for message in messages)
         self._start_clock()
         request = Request(
@@ -53,6 +62,8 @@ class Chat(Session):
             max_tokens=max_tokens,
             thinking=thinking,
             thinking_budget=thinking_budget,
+            form=form,
+            calls={place: tuple(message.calls) for place, message in enumerate(messages)},
         )
         self._run.push(request, request.turn + 1)
         return request.turn
@@ -95,6 +106,8 @@ class Chat(Session):
     def _content(self, message: Message, max_slices: int) -> tuple[Part, ...]:
         if message.role not in _ROLES:
             raise OmniError(f"a message's role should be {', '.join(_ROLES)}, not {message.role!r}")
+        if message.calls and not (message.role == "assistant" and all(isinstance(c, ToolCall) for c in message.calls)):
+            raise OmniError("only the assistant's messages have calls, and each is a ToolCall")
         items = message.content if isinstance(message.content, list | tuple) else [message.content]
         parts = tuple(part for item in items for part in self._parts(item, max_slices))
         for part in parts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from omni_pipeline.errors import ContextError
 from omni_pipeline.events import Finished
@@ -25,6 +26,10 @@ def check_fit(least: int, context: int) -> None:
         raise ContextError(f"the request takes {least} tokens or more, and the context holds {context}; raise -c")
 
 
+def _with_calls(entries: Sequence[Entry], request: Request) -> list[Entry]:
+    return [replace(entry, calls=request.calls.get(place, ())) for place, entry in enumerate(entries)]
+
+
 class History:
     def __init__(self, cache: PrefixCache, layout: Layout) -> None:
         self.rounds: list[list[Entry]] = []  # each request's messages, and then its reply
@@ -33,9 +38,9 @@ class History:
         self._system: list[Entry] = []
 
     def answer(self, request: Request, entries: Sequence[Entry], hidden: bool = False) -> Iterator[object]:
-        """Yield the reply as `Text`, and then `Finished`. With `hidden`, each token also comes as `Spoken`."""
+        """Yield `Text`, any `ToolCall`, and then `Finished`. With `hidden`, each word's token comes as `Spoken`."""
         cache, layout = self._cache, self._layout
-        prompt = self._admit(request, list(entries))
+        prompt = self._admit(request, _with_calls(entries, request))
         chunks = cache.rewind(prompt, request.settings.prompt_chunk, layout.stops, logits=True)
         cached_tokens = cache.length
         output = Output()
@@ -46,7 +51,7 @@ class History:
                 break
         writer = Writer(cache, output, layout, request, limit=request.max_tokens or cache.capacity - len(prompt))
         yield from writer.write(hidden)
-        self.rounds[-1].append(layout.reply(writer.answer, request))
+        self.rounds[-1].append(replace(layout.reply(writer.answer, request), calls=writer.calls))
         yield Drain()
         yield Finished(
             turn=request.turn,
@@ -61,7 +66,7 @@ class History:
         """What the request takes once every older round has left. It is refused if even that does not fit."""
         clips = sum(isinstance(part, Clip) for part in request.parts())
         stills = sum(isinstance(part, Still) for part in request.parts())
-        prompt = self._layout.prompt([*self._system, *text_entries(request)], request)
+        prompt = self._layout.lay_out([*self._system, *_with_calls(text_entries(request), request)], request)
         count = len(prompt) + embeddings + clips * _CLIP_MARKUP + stills * _STILL_MARKUP
         self._require_room(count, request)
         return count
@@ -93,4 +98,4 @@ class History:
             )
 
     def _prompt(self, request: Request) -> list[Position]:
-        return self._layout.prompt([entry for each in (self._system, *self.rounds) for entry in each], request)
+        return self._layout.lay_out([entry for each in (self._system, *self.rounds) for entry in each], request)

@@ -1,4 +1,4 @@
-"""A prompt laid out by the Jinja chat template in a model's own file."""
+"""The Jinja chat template in a model's own file, and what trying it out shows about the model."""
 
 from __future__ import annotations
 
@@ -6,24 +6,36 @@ import json
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import NoReturn
 
 import jinja2
 import jinja2.sandbox
 
 from omni_pipeline.errors import OmniError, TemplateError
-from omni_pipeline.inputs import Request
-from omni_pipeline.llm.decoder import Position
-from omni_pipeline.llm.layout import END_THINK, THINK, Entry, Layout
-from omni_pipeline.llm.tokenizer import TemplateTokenizer
+from omni_pipeline.events import Tool
+from omni_pipeline.llm.calls import CallFormat
+from omni_pipeline.llm.tool_prompt import as_function
 from omni_pipeline.weights.model_file import ModelFile
 
 _KEY = "tokenizer.chat_template"
-_BREAK = "\ufdd0"  # no character of Unicode. It splits a control token's name where a message spells one
 _FOR_TRAINING = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # a tag of transformers that prints nothing
 _TRIAL_TEXT = "a message on trial"
 # For each role, a short conversation, and the place of that role's message in it. The others depend on the user's.
 _TRIALS = {"user": (["user"], 0), "system": (["system", "user"], 0), "assistant": (["user", "assistant", "user"], 1)}
+_TRIAL_TOOL = Tool("tool_on_trial", "A tool on trial", {"type": "object", "properties": {"key": {"type": "string"}}})
+_TRIAL_ARGUMENTS = '{"key": "value"}'
+_EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*")
+
+
+def has_template(file: ModelFile) -> bool:
+    return isinstance(file.meta.get(_KEY), str)
+
+
+def call_id(number: int) -> str:
+    """Nine letters and digits, since Mistral's templates take nothing else."""
+    return f"call{number:05}"
 
 
 class ChatTemplate:
@@ -33,7 +45,7 @@ class ChatTemplate:
         source = file.meta.get(_KEY)
         if not isinstance(source, str):
             raise file.error(f"it has no chat template ({_KEY}); use the model's instruction-tuned version")
-        self.thinks = THINK in source
+        self._source = source
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -50,15 +62,63 @@ class ChatTemplate:
             if not self._shows(role, _TRIAL_TEXT) and self._shows(role, _as_parts(_TRIAL_TEXT)):
                 self._roles_with_parts.add(role)
 
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return "system" in self._roles_with_parts or self._shows("system", _TRIAL_TEXT)
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """How it writes calls, if it lists tools and writes each call as a name and then JSON."""
+        name = _TRIAL_TOOL.name
+        call = f"{name}(.*?){re.escape(_TRIAL_ARGUMENTS)}"
+        one = re.fullmatch(rf"\s*(\S.*?){call}(.*)", self._trial_calls(1, self._takes_objects), re.DOTALL)
+        if one is None:
+            return None
+        two = re.search(f"{call}(.*?){call}", self._trial_calls(2, self._takes_objects), re.DOTALL)
+        return CallFormat(first=one[1], middle=one[2], between=two[2] if two else None, last=one[3])
+
+    def describe_tools(self, tools: Sequence[Tool]) -> str:
+        """What the tools add to the end of a system message in ChatML."""
+        messages = [self.message("system", _TRIAL_TEXT), self.message("user", "Hello")]
+        prompt = self.render(messages=messages, tools=[as_function(tool) for tool in tools])
+        return prompt.partition(_TRIAL_TEXT)[2].partition("<|im_end|>")[0].strip()
+
+    def call(self, number: int, name: str, arguments: str) -> dict[str, object]:
+        """A call in the form that this template reads: its arguments are an object, or JSON text."""
+        return _call(number, name, arguments, self._takes_objects)
+
     def message(self, role: str, text: str) -> dict[str, object]:
         """A message in the form that this template reads: its content is a string, or a list of parts."""
         return {"role": role, "content": _as_parts(text) if role in self._roles_with_parts else text}
 
     def render(self, **values: object) -> str:
         try:
-            return self._template.render(values, add_generation_prompt=True)
+            return self._template.render({"add_generation_prompt": True} | values)
         except (jinja2.TemplateError, TypeError) as error:
             raise TemplateError(f"the model's chat template refuses these messages: {error}") from None
+
+    @cached_property
+    def _takes_objects(self) -> bool:
+        return _TRIAL_ARGUMENTS in self._trial_calls(1, as_object=True)
+
+    def _trial_calls(self, count: int, as_object: bool) -> str:
+        """What it writes for so many calls, from where the words of a reply would begin. Empty if it cannot."""
+
+        def render(reply: dict[str, object]) -> str:
+            messages, tools = [self.message("user", "Hello"), reply], [as_function(_TRIAL_TOOL)]
+            text = self.render(messages=messages, tools=tools, bos_token="", eos_token="", add_generation_prompt=False)
+            return _EMPTY_THOUGHT.sub("", text)
+
+        calls = [_call(number, _TRIAL_TOOL.name, _TRIAL_ARGUMENTS, as_object) for number in range(count)]
+        try:
+            before = render(self.message("assistant", _TRIAL_TEXT)).partition(_TRIAL_TEXT)[0].rstrip()
+            called = render(self.message("assistant", "") | {"tool_calls": calls})
+        except OmniError:
+            return ""
+        return called[len(before) :] if _TRIAL_TOOL.name in before and called.startswith(before) else ""
 
     def _shows(self, role: str, content: object) -> bool:
         """Whether the text reaches the prompt, when a message of `role` has this content."""
@@ -71,53 +131,17 @@ class ChatTemplate:
             return False
 
 
+def _call(number: int, name: str, arguments: str, as_object: bool) -> dict[str, object]:
+    function = {"name": name, "arguments": arguments}
+    if as_object:
+        with suppress(ValueError):  # a client may send back any text
+            function["arguments"] = json.loads(arguments)
+    return {"id": call_id(number), "type": "function", "function": function}
+
+
 def _as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-class TemplateLayout(Layout):
-    def __init__(self, tokenizer: TemplateTokenizer, template: ChatTemplate, instruction: str) -> None:
-        self.stops = tokenizer.stops
-        self.piece = tokenizer.piece
-        self._tokenizer = tokenizer
-        self._template = template
-        self._instruction = instruction
-        names = [re.escape(name) for name in tokenizer.control_names if len(name) > 1]
-        self._controls = re.compile("|".join(names) or "(?!)")
-
-    def prompt(self, history: Sequence[Entry], request: Request) -> list[Position]:
-        tokenizer = self._tokenizer
-        if self._instruction and history[0].role != "system":
-            history = [Entry("system", [[self._instruction]]), *history]
-        text = self._template.render(
-            messages=[self._template.message(entry.role, self._plain(entry)) for entry in history],
-            bos_token=tokenizer.name(tokenizer.bos),
-            eos_token=tokenizer.name(tokenizer.eos),
-            enable_thinking=request.thinking,
-        )
-        if self._template.thinks:
-            text = _with_thought(text, request.thinking)
-        tokens: list[Position] = [token for part in text.split(_BREAK) for token in tokenizer.markup(part)]
-        if tokenizer.wants_bos and tokens[:1] != [tokenizer.bos]:
-            tokens.insert(0, tokenizer.bos)
-        return tokens
-
-    def markup(self, text: str) -> list[int]:
-        return self._tokenizer.markup(text)
-
-    def _plain(self, entry: Entry) -> str:
-        """The message's text, with a break after the first character of each control token's name."""
-        text = "".join(map(str, entry.joined()))
-        return self._controls.sub(lambda name: name[0][0] + _BREAK + name[0][1:], text)
-
-
-def _with_thought(prompt: str, thinking: bool) -> str:
-    """Templates differ in whether they open a thought, close an empty one, or leave both to the model."""
-    bare = re.sub(rf"{THINK}\s*({END_THINK}\s*)?$", "", prompt)
-    if thinking:
-        return f"{bare}{THINK}\n"
-    return prompt if prompt.rstrip().endswith(END_THINK) else f"{bare}{THINK}\n\n{END_THINK}\n\n"

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import re
+from functools import cached_property
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from omni_pipeline.errors import OmniError
+from omni_pipeline.llm.template import ChatTemplate, has_template
 from omni_pipeline.weights.gguf_file import GgufFile
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -38,6 +40,12 @@ class Vocabulary:
         if name not in self._special:
             raise self._file.error(f"not MiniCPM-o 4.5's LLM: it has no {name} token")
         return self._special[name]
+
+    @cached_property
+    def tool_template(self) -> ChatTemplate | None:
+        """The file's chat template, if it has one that knows tools."""
+        template = ChatTemplate(self._file) if has_template(self._file) else None
+        return template if template and template.call_format else None
 
     def parse(self, markup: str) -> list[str | int]:
         """The text, with each special token's name replaced by that token."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from omni_pipeline.events import Floats
 from omni_pipeline.inputs import Clip, Language, Opening, Request, Still
 from omni_pipeline.llm.decoder import Position
-from omni_pipeline.llm.layout import END_THINK, THINK, ChatMl, Entry
+from omni_pipeline.llm.layout import END_THINK, THINK, ChatMl, Entry, plain_instruction
 from omni_pipeline.llm.tokenizer import Piece, Tokenizer
 from omni_pipeline.llm.vocabulary import Vocabulary
 from omni_pipeline.minicpm.sight import Seen
@@ -55,7 +55,7 @@ def _raw_prompt(ids: Vocabulary, raw: tuple[str, str], reference: Floats | None)
 
 class ChatLayout(ChatMl):
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, opening: Opening, unspeakable: list[int]) -> None:
-        super().__init__(tokenizer, vocabulary)
+        super().__init__(tokenizer, vocabulary, plain_instruction(opening))
         self.reference: Floats | None = None  # the voice's embeddings, once the APM has made them
         self._opening = opening
         self._tts_bos = vocabulary["<|tts_bos|>"]
@@ -80,7 +80,7 @@ class ChatLayout(ChatMl):
 
     def prompt(self, history: Sequence[Entry], request: Request) -> list[Position]:
         first, voice = history[0], self._voice(request)
-        if voice and first.role == "system" and all(isinstance(piece, str) for piece in first.joined()):
+        if voice and first.role == "system" and all(isinstance(piece, str | int) for piece in first.joined()):
             history = [replace(first, items=[*first.items, voice, [_AFTER_VOICE]]), *history[1:]]
         return super().prompt(history, request)
 

@@ -12,10 +12,11 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening, Request
 from omni_pipeline.llm.history import History
-from omni_pipeline.llm.layout import Layout, plain_instruction, text_entries
+from omni_pipeline.llm.layout import THINK, Layout, plain_instruction, text_entries
 from omni_pipeline.llm.module import LanguageModule
 from omni_pipeline.llm.prefix import PrefixCache
-from omni_pipeline.llm.template import ChatTemplate, TemplateLayout
+from omni_pipeline.llm.template import ChatTemplate
+from omni_pipeline.llm.template_layout import TemplateLayout
 from omni_pipeline.minicpm.token2wav import OUTPUT_RATE
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.recipes.recipe import Recipe, describe_size, llm_to_load
@@ -57,7 +58,7 @@ class TextModel(Model):
             nodes=self._wire({"llm": partial(TextModule, own_backend(self.settings, "llm"), loaded, template)}),
             frame_samples=INPUT_RATE,
             output_rate=OUTPUT_RATE,
-            abilities=frozenset({"thinking"} if template.thinks else ()),
+            abilities=frozenset({"thinking"} if template.mentions(THINK) else ()),
             prepare=lambda opening: opening.noting_unused("a text-only model"),
             decider="llm",
             facts={

@@ -88,6 +88,8 @@ class Sampling(_Group):
     top_p: Float = Field(default=0.8, gt=0, le=1)
     repetition_penalty: Float = Field(default=1.05, gt=0, le=10)
     repetition_window: Int = Field(default=512, ge=0, le=1_000_000)
+    frequency_penalty: Float = Field(default=0, ge=-2, le=2)  # in chat: off a token's logit, for each use in the reply
+    presence_penalty: Float = Field(default=0, ge=-2, le=2)  # the same, but once
     length_penalty: Float = Field(default=1.1, gt=0, le=10)  # above 1, turns are longer
     listen_prob_scale: Float = Field(default=1.0, gt=0)  # multiplies the odds of listening
     max_unit_tokens: Int = Field(default=20, ge=3, le=256)  # decoded for one frame, the closing one included
