@@ -50,7 +50,14 @@ _log = logging.getLogger(__name__)
 
 def find_models(vision: bool = True) -> Models:
     """The path of each file. The network is asked only for what the cache lacks."""
-    files = FILES | VISION_FILES if vision else FILES
+    return _find(FILES | VISION_FILES if vision else FILES)
+
+
+def find_whisper() -> Models:
+    return _find({role: where for role, where in FILES.items() if where[0] == _WHISPER})
+
+
+def _find(files: dict[str, tuple[str, str]]) -> Models:
     cached = {role: huggingface_hub.try_to_load_from_cache(*where) for role, where in files.items()}
     models = {role: Path(path) for role, path in cached.items() if isinstance(path, str)}
     missing = {role: where for role, where in files.items() if role not in models}

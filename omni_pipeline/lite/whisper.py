@@ -128,8 +128,13 @@ class Transcriber:
     def __call__(self, samples: Floats) -> str:
         return self.hear(samples).text
 
-    def hear(self, samples: Floats) -> Transcript:
-        """The words, written in the language in which they were spoken."""
+    @property
+    def languages(self) -> dict[str, int]:
+        """The token of each language's code."""
+        return {code: token for token, code in self._languages.items()}
+
+    def hear(self, samples: Floats, spoken: str | None = None) -> Transcript:
+        """The words, written in the language in which they were spoken. `spoken` is its code, if that is known."""
         samples = np.pad(samples * (_PEAK / max(float(np.abs(samples).max()), 1e-6)), (0, _PADDING))
         heard = self._listen(clip_mel(self._filters, samples))
         length = heard.shape[3]
@@ -142,7 +147,7 @@ class Transcriber:
         if weights[self._no_speech] > _NO_SPEECH * weights.sum():
             return Transcript("", "en", 0.0)
         start, english, *task = self._prompt
-        language = self._language(weights, english)
+        language = self.languages[spoken] if spoken else self._language(weights, english)
         if language != english:
             logits = self._logits([start, language, *task], 0)[-1]
         tokens: list[int] = []

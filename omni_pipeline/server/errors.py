@@ -47,7 +47,9 @@ def error_body(error: Exception) -> dict[str, str]:
 
 
 def error_response(error: Exception) -> JSONResponse:
-    return JSONResponse({"error": error_body(error)}, status_of(error))
+    status = status_of(error)
+    code = {"code": "invalid_api_key", "param": None} if status == 401 else {}  # as OpenAI's clients know it
+    return JSONResponse({"error": error_body(error) | code}, status)
 
 
 def log_refusal(route: str, error: Exception) -> None:

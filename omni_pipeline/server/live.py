@@ -95,10 +95,18 @@ class Live:
     async def ask(self, messages: Sequence[Message], **limits: Any) -> int:
         """As `Chat.ask`. A refusal leaves the conversation as it was."""
         assert isinstance(self.conversation, Chat)
+        return await self._request(partial(self.conversation.ask, messages, **limits))
+
+    async def say(self, text: str) -> int:
+        """As `Chat.say`."""
+        assert isinstance(self.conversation, Chat)
+        return await self._request(partial(self.conversation.say, text))
+
+    async def _request(self, request: Callable[[], int]) -> int:
         self.asks += 1
         self._inputs.append(_Input(self.asks, time.monotonic()))
         try:
-            return int(await self._in_thread(partial(self.conversation.ask, messages, **limits)))
+            return int(await self._in_thread(request))
         except Exception:
             self.asks -= 1
             self._inputs.pop()

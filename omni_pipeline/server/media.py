@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -57,11 +57,16 @@ def encode_sound(samples: Floats) -> str:
     return base64.b64encode(samples.astype("<f4").tobytes()).decode()
 
 
+def uploaded(text: str, what: str) -> AbstractContextManager[Path]:
+    """As `as_file`, for base64."""
+    return as_file(_decode(text, what), what)
+
+
 @contextmanager
-def uploaded(text: str, what: str) -> Iterator[Path]:
+def as_file(data: bytes, what: str) -> Iterator[Path]:
     """An upload as a temporary file, for the readers of `media/`. Their errors call it `what`."""
     with tempfile.NamedTemporaryFile(prefix="omni-upload-") as file:
-        file.write(_decode(text, what))
+        file.write(data)
         file.flush()
         try:
             yield Path(file.name)

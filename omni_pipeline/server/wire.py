@@ -32,6 +32,16 @@ class SlowClientError(Exception):
         return RequestError(408, f"the client has not read what it was sent {SEND_S} s ago", reason="slow_client")
 
 
+class FieldError(OmniError):
+    """A refusal by `parse`. `kind` is pydantic's name for the fault, and `limit` the bound that was broken, if any."""
+
+    def __init__(self, message: str, path: list[str], kind: str, limit: object) -> None:
+        super().__init__(message)
+        self.path = path
+        self.kind = kind
+        self.limit = limit
+
+
 class Wire(BaseModel):
     """A JSON object from a client. Types are exact; unknown and null fields are ignored."""
 
@@ -86,19 +96,27 @@ def as_parts(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def parse(model: type[W], data: object) -> W:
-    """Check JSON text, or what was read from it. A refusal names the field."""
+def parse(model: type[W], data: object, *, within: str = "", renamed: str = "") -> W:
+    """Check JSON text, or what was read from it. A refusal names the field.
+
+    `within` is the dotted path of `data` in the client's message, and `renamed` that of its only field.
+    """
     try:
         return model.model_validate_json(data or b"{}") if isinstance(data, bytes) else model.model_validate(data)
     except ValidationError as error:
         # Of a union's failures, the deepest is the one that the sender meant.
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
-    where = ".".join(str(part) for part in problem["loc"] if "[" not in str(part)) or "the body"
+    path = [str(part) for part in problem["loc"] if "[" not in str(part)]
+    if within or renamed:
+        path = [*(within or renamed).split("."), *path[1 if renamed else 0 :]]
+    where = ".".join(path) or "the body"
     if problem["type"] == "missing":
-        raise OmniError(f"{where} is required")
-    if problem["type"] == "model_type":
-        raise OmniError(f"{where} should be a JSON object")
-    raise OmniError(f"{where}: {problem['msg'].removeprefix('Value error, ')}")
+        message = f"{where} is required"
+    elif problem["type"] == "model_type":
+        message = f"{where} should be a JSON object"
+    else:
+        message = f"{where}: {problem['msg'].removeprefix('Value error, ')}"
+    raise FieldError(message, path, problem["type"], next(iter(problem.get("ctx", {}).values()), None))
 
 
 def new_id(kind: str) -> str:

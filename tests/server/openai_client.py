@@ -15,6 +15,11 @@ from omni_pipeline import Recording
 from omni_pipeline.commands.duplex import SAMPLE
 
 _EVENT = TypeAdapter(RealtimeServerEvent)
+WEATHER = {
+    "name": "get_weather",
+    "description": "Get the current weather in a city",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
 
 
 def client_of(server, key="unused"):
@@ -38,7 +43,8 @@ class Call:
         self.api = connection
 
     def receive(self):
-        return _EVENT.validate_python(json.loads(self.api.recv_bytes()))
+        event = json.loads(self.api.recv_bytes())
+        return _EVENT.validate_python(event)
 
     def through(self, last):
         events = [self.receive()]
@@ -70,9 +76,9 @@ class Call:
 
 
 @contextmanager
-def call(server, key="unused"):
+def call(server, key="unused", model="any"):
     """`first` is session.created, or a refusal."""
-    direct = {"model": "any", "websocket_connection_options": {"proxy": None}}
+    direct = {"model": model, "websocket_connection_options": {"proxy": None}}
     with client_of(server, key) as client, client.realtime.connect(**direct) as connection:
         opened = Call(connection)
         opened.first = opened.receive()

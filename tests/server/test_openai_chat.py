@@ -6,8 +6,10 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from typing import Literal
 
 import av
+import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -16,13 +18,18 @@ from helpers import loud, transcribe
 from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
-from openai_client import call, client_of, france, pcm
+from openai_client import WEATHER, call, client_of, france, pcm
+from pydantic import BaseModel
 from serving import CHAT_REPLY, Server, b64, picture, until
 
 from omni_pipeline.errors import OmniError, StageError
 from omni_pipeline.llm.template import ChatTemplate
 from omni_pipeline.server.errors import error_response
+from omni_pipeline.server.intake import Intake
 from omni_pipeline.server.openai.completions import StopFilter
+from omni_pipeline.server.openai.messages import read_messages
+from omni_pipeline.server.openai.request import Completion
+from omni_pipeline.server.wire import parse
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SPOKEN = {"modalities": ["text", "audio"]}
@@ -54,10 +61,11 @@ def deltas(chunks):
 
 def test_the_model_is_listed(server, tiny):
     with client_of(server) as client:
-        assert [model.id for model in client.models.list()] == [tiny.stem]
+        assert [model.id for model in client.models.list()] == [tiny.stem, f"{tiny.stem}-duplex"]
         assert client.models.retrieve(tiny.stem).id == ask(server).model
-        with pytest.raises(openai.NotFoundError, match=tiny.stem):
+        with pytest.raises(openai.NotFoundError, match=tiny.stem) as refusal:
             client.models.retrieve("gpt-4o")
+        assert refusal.value.code == "model_not_found"
 
 
 def test_text_usage_and_max_tokens(server):
@@ -140,31 +148,129 @@ def test_a_stop_string_is_found_across_any_pieces(pieces, stop):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_too_much_for_the_context_is_a_clear_400(server, stream):
-    with pytest.raises(openai.BadRequestError, match=r"4090 for the reply exceed the context of 4096.*-c") as refusal:
-        ask(server, max_tokens=4090, stream=stream)
-    assert refusal.value.code == "context_length_exceeded"
+def test_a_prompt_that_does_not_fit_is_a_clear_400(server, stream):
+    with pytest.raises(openai.BadRequestError, match=r"exceed the context of 4096.*-c") as refusal:
+        ask(server, [{"role": "user", "content": "x " * 2100}], max_tokens=100, stream=stream)
+    assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
     assert ask(server).choices[0].message.content == CHAT_REPLY
 
 
 @pytest.mark.parametrize(
-    ("request_", "cause"),
+    "fields",
     [
-        ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages.0.role"),
-        ({"messages": user({"type": "image_url"})}, "messages.0.content.0.image_url.url is required"),
-        ({"messages": user(image("data:image/png;base64,AAAA"))}, "messages.0.content.0.image_url.url"),
-        ({"messages": user({"type": "input_audio", "input_audio": {"data": "AAAA"}})}, "input_audio.data"),
-        ({"max_tokens": 0}, "max_tokens"),
-        ({"temperature": -1}, "temperature"),
-        ({"n": 2}, "n is not supported"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
-        ({"stream": True, "audio": {"format": "mp3"}, **SPOKEN}, "pcm16"),
+        {"max_tokens": -1, "top_k": -1, "seed": -1},
+        {"max_tokens": 32000, "top_k": 0, "seed": -7, "top_p": 0},
+        {"max_tokens": 4090, "frequency_penalty": 0.5, "presence_penalty": -1},
+        {"n_predict": -1, "repeat_penalty": 1.1, "repeat_last_n": -1, "min_p": 0.05, "temperature": 1},
+        {"tools": [], "tool_choice": "none", "n": 1, "logit_bias": {}, "stop": None, "repetition_penalty": 1},
     ],
 )
-def test_a_bad_request_names_its_cause(server, request_, cause):
-    with pytest.raises(openai.BadRequestError, match=cause):
+def test_what_the_users_of_other_servers_send_is_taken(server, fields):
+    assert ask(server, extra_body=fields).choices[0].message.content == CHAT_REPLY
+
+
+@pytest.mark.slow
+def test_sound_and_video_come_as_data_urls(server, shared):
+    def tokens(kind, name):
+        url = f"data:application/octet-stream;base64,{b64((shared / 'inputs/field' / name).read_bytes())}"
+        return ask(server, user({"type": kind, kind: {"url": url}}), max_tokens=1).usage.prompt_tokens
+
+    assert tokens("audio_url", "question.mp3") > ask(server).usage.prompt_tokens + 10
+    assert tokens("video_url", "late-audio.mkv") > tokens("audio_url", "late-audio.mkv") + 64
+
+
+TOOLS = [{"type": "function", "function": WEATHER}, {"type": "function", "function": {"name": "get_time"}}]
+FORCED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "get_weather"}}}
+
+
+def with_parameters(parameters, **more):
+    return {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters, **more}}]}
+
+
+def test_a_call_is_the_same_whole_and_streamed_and_its_result_is_read(server):
+    reply = ask(server, **FORCED, **SPOKEN)
+    message = reply.choices[0].message
+    (made,) = message.tool_calls
+    assert (reply.choices[0].finish_reason, message.content, message.audio) == ("tool_calls", None, None)
+    jsonschema.validate(json.loads(made.function.arguments), WEATHER["parameters"])
+    with client_of(server) as client, client.chat.completions.stream(model="any", messages=HELLO, **FORCED) as stream:
+        (choice,) = stream.get_final_completion().choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == ("tool_calls", "get_weather")
+
+    def tokens(result):
+        result = {"role": "tool", "tool_call_id": made.id, "content": result}
+        answer = ask(server, [*HELLO, message.to_dict(), result], tools=TOOLS)
+        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (CHAT_REPLY, "stop")
+        return answer.usage.prompt_tokens
+
+    assert tokens("rain, 4") - tokens("rain") == len(", 4")
+
+
+def test_results_are_put_in_the_order_of_their_calls():
+    calls = [{"id": name, "function": {"name": "f", "arguments": name}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in "ba"]
+    request = parse(Completion, {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]})
+    assert [each.content for each in read_messages(request.messages, None, Intake())[2:]] == [["a"], ["b"]]
+
+
+def test_an_answer_in_json_is_parsed_by_the_package(server):
+    class Step(BaseModel):
+        done: bool
+        kind: Literal["walk", "run"]
+
+    class Plan(BaseModel):
+        title: str
+        first: Step
+        days: int | None
+
+    with client_of(server) as client:
+        parsed = client.chat.completions.parse(model="any", messages=HELLO, response_format=Plan)
+    assert isinstance(parsed.choices[0].message.parsed, Plan)
+    streamed = deltas(ask(server, response_format={"type": "json_object"}, stream=True))
+    assert isinstance(json.loads("".join(delta.content or "" for delta in streamed)), dict)
+
+
+PART = "messages[0].content[0]"
+UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+
+
+@pytest.mark.parametrize(
+    ("request_", "code", "param"),
+    [
+        ({"messages": []}, "empty_array", "messages"),
+        ({"messages": "Hello"}, "invalid_type", "messages"),
+        ({"messages": [{"role": "robot", "content": "4"}]}, "invalid_value", "messages[0].role"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, "invalid_value", "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "missing_required_parameter", "messages[0].content"),
+        ({"messages": user({"type": "image_url"})}, "missing_required_parameter", f"{PART}.image_url.url"),
+        ({"messages": user(image("data:image/png;base64,AAAA"))}, "invalid_image_format", f"{PART}.image_url.url"),
+        (
+            {"messages": user({"type": "input_audio", "input_audio": {"data": "AAAA"}})},
+            *("invalid_value", f"{PART}.input_audio.data"),
+        ),
+        ({"max_tokens": 0}, "integer_below_min_value", "max_tokens"),
+        ({"temperature": -1}, "decimal_below_min_value", "temperature"),
+        ({"frequency_penalty": 3}, "decimal_above_max_value", "frequency_penalty"),
+        ({"n": 2}, "unsupported_parameter", "n"),
+        ({"stream": True, "audio": {"format": "mp3"}, **SPOKEN}, "unsupported_value", "audio.format"),
+        ({"tools": [{"type": "function", "function": {}}]}, "missing_required_parameter", "tools[0].function.name"),
+        ({"tools": TOOLS[:1] * 2}, "invalid_value", "tools[1].function.name"),
+        (with_parameters({"type": "text"}), "invalid_function_parameters", "tools[0].function.parameters"),
+        (with_parameters({"required": 3}), "invalid_function_parameters", "tools[0].function.parameters"),
+        (with_parameters(UNIQUE, strict=True), "invalid_function_parameters", "tools[0].function.parameters"),
+        (FORCED | {"tools": TOOLS[1:]}, "invalid_value", "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "invalid_value", "tool_choice"),
+        ({"response_format": {"type": "yaml"}}, "invalid_value", "response_format.type"),
+    ],
+)
+def test_a_bad_request_names_its_cause(server, request_, code, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
         ask(server, **request_)
+    assert (refusal.value.type, refusal.value.code, refusal.value.param) == ("invalid_request_error", code, param)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_taken_unless_strict(server):
+    assert ask(server, **with_parameters(UNIQUE), tool_choice="required").choices[0].message.tool_calls
 
 
 def test_a_template_that_refuses_the_roles_is_the_clients_fault():
@@ -202,8 +308,9 @@ def test_with_one_seat_a_second_call_is_refused_and_a_request_waits(server):
 def test_the_guard_and_a_client_that_hangs_up(tiny, tmp_path):
     faulty = [__file__.replace("test_openai_chat", "faulty")]
     with Server(tmp_path, "-m", tiny, "--token", "key", program=faulty) as server:
-        with pytest.raises(openai.AuthenticationError):
+        with pytest.raises(openai.AuthenticationError) as refusal:
             ask(server)
+        assert refusal.value.code == "invalid_api_key"
         with pytest.raises(Exception, match="401"), call(server):
             pass
         server.http.headers["Authorization"] = "Bearer key"

@@ -80,7 +80,12 @@ def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models,
         if len(os.sched_getaffinity(0)) > 1:
             assert not os.sched_getaffinity(first) & os.sched_getaffinity(second)
 
-        with call(server, "key") as a, call(server, "key") as b:
+        with client_of(server, "key") as client:
+            speech = client.audio.speech.create(model="any", voice="any", input="Good morning.").content
+            assert "morning" in client.audio.transcriptions.create(model="any", file=speech).text
+
+        with call(server, "key", "lite-duplex") as a, call(server, "key") as b:
+            assert a.first.session.model == "lite-duplex"
             a.speak(france(), quiet(1))
             assert "Rome" in capital(b, "Italy")
             events = a.through("response.done")

@@ -1,1 +1,1 @@
-"""OpenAI's protocols on `Engine.chat`: models, chat completions and Realtime."""
+"""OpenAI's protocols: models, chat completions, speech, transcriptions and Realtime."""

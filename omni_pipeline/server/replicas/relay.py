@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from contextlib import suppress
+from urllib.parse import urlencode
 
 from fastapi import FastAPI
 from ray.exceptions import RayError
@@ -20,8 +21,15 @@ from omni_pipeline.server.replicas.farewell import farewell, refuse
 from omni_pipeline.server.replicas.fleet import Fleet, Slot
 from omni_pipeline.server.wire import SEND_S
 
-_CONVERSATIONS = {("websocket", "/backend"), ("websocket", "/v1/realtime"), ("http", "/v1/chat/completions")}
-# Headers and the query stay here: they can hold the token.
+_CONVERSATIONS = {
+    ("websocket", "/backend"),
+    ("websocket", "/v1/realtime"),
+    ("http", "/v1/chat/completions"),
+    ("http", "/v1/audio/speech"),
+    ("http", "/v1/audio/transcriptions"),
+}
+# Other headers, and all of the query but its `model`, stay here: they can hold the token.
+_PASSED_HEADERS = (b"content-type", b"openai-beta")
 _PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "subprotocols")
 
 
@@ -118,7 +126,8 @@ class Relay:
 
     async def _down(self, slot: Slot, connected: asyncio.Event, unless: int) -> bool:
         scope = {name: self._scope[name] for name in _PASSED if name in self._scope}
-        scope |= {"headers": [], "query_string": b""}
+        scope["headers"] = [header for header in self._scope["headers"] if header[0] in _PASSED_HEADERS]
+        scope["query_string"] = urlencode({"model": HTTPConnection(self._scope).query_params.get("model", "")}).encode()
         messages = slot.handle.options(stream=True).connect.remote(self.key, scope, self._first)
         try:
             async for message in messages:

@@ -1,4 +1,4 @@
-"""The input audio buffer, and the turns that `lite`'s detector finds in it, whichever engine answers."""
+"""The input audio buffer, and the turns that Silero's detector finds in it by the client's rules."""
 
 from __future__ import annotations
 
@@ -9,16 +9,22 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
-from omni_pipeline import Frame, OmniError
+from omni_pipeline import Frame
 from omni_pipeline.events import INPUT_RATE, Floats
-from omni_pipeline.lite.turns import STEP, Began, SpeechDetector, SpeechModel, Utterances
+from omni_pipeline.lite.turns import STEP, SpeechDetector, SpeechModel
 from omni_pipeline.media.framing import Framer
 from omni_pipeline.media.length import check_length
 from omni_pipeline.server.media import LONGEST_MESSAGE_S
-from omni_pipeline.server.openai.common import PCM_RATE
+from omni_pipeline.server.openai.errors import ApiError
+from omni_pipeline.server.openai.realtime.config import Detection
+from omni_pipeline.server.openai.sound import PCM_RATE
 
-RULES = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 320, "silence_duration_ms": 640}  # `Utterances`'
-_LEAD_STEPS = 20  # kept while nobody talks: the padding, and the speech that it takes to be sure
+_STEP_MS = 1000 * STEP // INPUT_RATE
+_CONFIRM = 7  # steps of speech, before it counts as talking; a cough or a click stays under it
+_FALSE_START = 6  # steps of silence, after which speech that was never confirmed is forgotten
+_EASING = 0.7  # of the threshold, for speech that is under way
+_LEAST_COMMIT_MS = 100
+_NO_SOUND: Floats = np.empty(0, np.float32)
 
 
 class TurnEdge(NamedTuple):
@@ -29,51 +35,78 @@ class TurnEdge(NamedTuple):
 class Listener:
     def __init__(self) -> None:
         self._detector = SpeechDetector(SpeechModel(threads=1))
-        self._received = 0  # samples at `PCM_RATE`
+        self._rate = PCM_RATE
+        self._received_s = Fraction()
         self.clear()
 
-    def clear(self) -> None:
-        self._resampler = soxr.ResampleStream(PCM_RATE, INPUT_RATE, 1)
-        self._framer = Framer(STEP)
-        self._utterances = Utterances()
-        self._steps: deque[Floats] = deque()
-        self._emptied = self._received  # where the buffer begins
-        self._position = self._received * INPUT_RATE // PCM_RATE  # where `_steps` ends
+    @property
+    def now_ms(self) -> int:
+        return int(self._received_s * 1000)
 
-    def add(self, pcm: Floats, *, detect: bool) -> list[TurnEdge]:
-        held = 0 if detect else self._received - self._emptied
-        check_length(Fraction(held + len(pcm), PCM_RATE), LONGEST_MESSAGE_S, "the input audio buffer")
-        self._received += len(pcm)
+    @property
+    def talking(self) -> bool:
+        return self._speech >= _CONFIRM
+
+    def clear(self) -> None:
+        self._resampler = soxr.ResampleStream(self._rate, INPUT_RATE, 1)
+        self._framer = Framer(STEP)
+        self._steps: deque[Floats] = deque()
+        self._position_ms = self.now_ms  # where `_steps` ends
+        self._speech = 0  # steps of it in this turn
+        self._silence = 0  # steps since the last of them
+
+    def add(self, samples: Floats, rate: int, rules: Detection | None) -> tuple[Floats, list[TurnEdge]]:
+        """Return the new sound as the engine takes it, and where turns begin and end in it."""
+        held_s = Fraction(0 if rules else len(self._steps) * STEP, INPUT_RATE)
+        check_length(held_s + Fraction(len(samples), rate), LONGEST_MESSAGE_S, "the input audio buffer")
+        if rate != self._rate:
+            self._rate = rate
+            self._resampler = soxr.ResampleStream(rate, INPUT_RATE, 1)
+        self._received_s += Fraction(len(samples), rate)
+        steps = [frame.sound for frame in self._framer.add(Frame(self._resampler.resample_chunk(samples)))]
         edges = []
-        for frame in self._framer.add(Frame(self._resampler.resample_chunk(pcm))):
-            self._steps.append(frame.sound)
-            self._position += STEP
-            if detect:
-                edges += self._detect(frame.sound)
-        if detect:
-            self._emptied = self._received - len(self._steps) * STEP * PCM_RATE // INPUT_RATE
-        return edges
+        for step in steps:
+            self._steps.append(step)
+            self._position_ms += _STEP_MS
+            if rules and (edge := self._detect(step, rules)):
+                edges.append(edge)
+        return np.concatenate([_NO_SOUND, *steps]), edges
+
+    def held(self) -> Floats:
+        return np.concatenate([_NO_SOUND, *self._steps])
 
     def take(self) -> Floats:
         """All that the buffer holds. It is empty afterwards."""
-        tail = Frame(self._resampler.resample_chunk(np.empty(0, np.float32), last=True))
+        ms = self.now_ms - self._position_ms + len(self._steps) * _STEP_MS
+        if ms < _LEAST_COMMIT_MS:
+            raise ApiError(
+                f"the input audio buffer is empty or too small: it has {ms} ms, and a commit needs {_LEAST_COMMIT_MS}",
+                "input_audio_buffer_commit_empty",
+            )
+        tail = Frame(self._resampler.resample_chunk(_NO_SOUND, last=True))
         steps = [*self._steps, *(frame.sound for frame in (*self._framer.add(tail), *self._framer.flush()))]
         self.clear()
-        if not steps:
-            raise OmniError("the input audio buffer is empty")
         return np.concatenate(steps)
 
-    def _detect(self, step: Floats) -> list[TurnEdge]:
-        found = list(self._utterances.add(step, self._detector(step)))
-        if len(self._steps) * STEP >= LONGEST_MESSAGE_S * INPUT_RATE:
-            found += self._utterances.finish()
-        edges = []
-        for each in found:
-            if isinstance(each, Began):
-                edges.append(TurnEdge((self._position - len(self._steps) * STEP) * 1000 // INPUT_RATE, None))
-            elif each.ends_turn:
-                edges.append(TurnEdge(self._position * 1000 // INPUT_RATE, np.concatenate(self._steps)))
-                self._steps.clear()
-        while not self._utterances.talking and len(self._steps) > _LEAD_STEPS:
-            self._steps.popleft()
-        return edges
+    def _detect(self, step: Floats, rules: Detection) -> TurnEdge | None:
+        threshold = rules.threshold * (_EASING if self.talking and not self._silence else 1)
+        if self._detector(step) > threshold:
+            self._speech += 1
+            self._silence = 0
+            if self._speech == _CONFIRM:
+                return TurnEdge(self._position_ms - len(self._steps) * _STEP_MS, None)
+        else:
+            self._silence += 1
+        if not self.talking:
+            if not self._speech or self._silence >= _FALSE_START:
+                self._speech = 0
+                while len(self._steps) * _STEP_MS > rules.prefix_padding_ms:
+                    self._steps.popleft()
+            return None
+        paused = self._silence * _STEP_MS >= max(rules.silence_ms, 1)
+        if not paused and len(self._steps) * STEP < LONGEST_MESSAGE_S * INPUT_RATE:
+            return None
+        turn = self.held()
+        self._steps.clear()
+        self._speech = 0
+        return TurnEdge(self._position_ms, turn)

@@ -1,178 +1,159 @@
-"""One response, from response.created to response.done."""
+"""A response that takes its turn: the conversation so far goes to the engine as one chat."""
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
+from dataclasses import dataclass
 
-from omni_pipeline import ContextError, Finished, Heard, Message, OmniError, Options, Speech, Text
-from omni_pipeline.events import INPUT_RATE
-from omni_pipeline.server.errors import status_of
+from omni_pipeline import ContextError, Finished, Heard, OmniError, Speech, Text, ToolCall
+from omni_pipeline.server.errors import log_refusal, status_of
 from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.live import Live
-from omni_pipeline.server.openai.common import PCM_RATE, error_object, write_sound
+from omni_pipeline.server.openai.errors import error_object
 from omni_pipeline.server.openai.realtime.config import RealtimeConfig
-from omni_pipeline.server.openai.realtime.items import Content, Item, Items
+from omni_pipeline.server.openai.realtime.items import Item, Items
+from omni_pipeline.server.openai.realtime.output import ResponseOutput, cancelled
+from omni_pipeline.server.openai.realtime.prompt import as_messages
 from omni_pipeline.server.openai.realtime.socket import RealtimeSocket
-from omni_pipeline.server.wire import Json, new_id
+from omni_pipeline.server.openai.realtime.transcripts import writes_down
+from omni_pipeline.server.openai.tools import tool_arguments
+from omni_pipeline.server.wire import Json, until_closed
+
+_WIND_DOWN_S = 0.5  # for the engine to count a cancelled response's tokens
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a response is to be."""
+
+    config: RealtimeConfig
+    metadata: Json | None = None
+    cue: str | None = None  # its own instructions
+    input: list[Item] | None = None  # in place of the conversation
+    joins: bool = True  # its items are added to the conversation
 
 
 class RealtimeResponse:
-    def __init__(
-        self, socket: RealtimeSocket, lease: Lease, items: Items, config: RealtimeConfig, metadata: Json | None
-    ) -> None:
-        self.id = new_id("resp")
-        self.item = Item("assistant", [], status="in_progress")
+    def __init__(self, socket: RealtimeSocket, lease: Lease, items: Items, order: Order) -> None:
+        self.output = ResponseOutput(socket, items if order.joins else None, order.config, order.metadata)
+        self.joins = order.joins
+        self.cancelled = ""  # why
+        self.done = asyncio.Event()  # response.done has been sent
         self._socket = socket
         self._lease = lease
         self._items = items
-        self._config = config
-        self._metadata = metadata
-        self._content = Content("output_audio" if config.spoken else "output_text", "")
-        self._limit = lease.reply_tokens if config.max_output_tokens == "inf" else config.max_output_tokens
-        self._asked = [each for each in items if each.message().content]
-        if not self._asked:
-            raise OmniError("there is nothing to answer; commit audio or create an item first")
+        self._order = order
+        self._asked: list[Item] | None = None
         self._live: Live | None = None
-        self._cancelled = ""
+        self._given_up = asyncio.Event()
+        self._calls: list[ToolCall] = []
+        self._finished: Finished | None = None
 
     def cancel(self, reason: str) -> None:
         """Stop the reply. No delta is sent from here on."""
-        self._cancelled = self._cancelled or reason
+        self.cancelled = self.cancelled or reason
         if self._live:
             self._live.interrupt()
+        asyncio.get_running_loop().call_later(_WIND_DOWN_S if self._live else 0, self._given_up.set)
 
     async def open(self) -> None:
-        self._items.add(self.item)
-        await self._socket.send("response.created", response=self._describe("in_progress", output=[]))
-        await self._send_item("added")
-        self.item.content.append(self._content)
-        await self._send("response.content_part.added", part=self._part())
+        """Settle what it answers. Only the first call counts."""
+        if self._asked is not None:
+            return
+        self._asked = list(self._items if self._order.input is None else self._order.input)
+        await self.output.open()
+        if not self._order.config.tools:
+            await self.output.begin_message()
 
     async def run(self) -> Json:
         """Send all but response.done, and return what that holds."""
-        finished = None
-        details: Json = {}
+        await self.open()
+        details = None
         try:
-            finished = await self._answer()
+            await self._answer(self._asked or [])
         except OmniError as error:
             if status_of(error) >= 500:
                 raise
-            await self._socket.refuse(error)
+            log_refusal("/v1/realtime", error)  # and no `error` event, after which some clients stop reading
             details = {"type": "failed", "error": error_object(error)}
-        if self._cancelled:
-            details = {"type": "cancelled", "reason": self._cancelled}
-        elif finished and finished.reason == "length":
+        if self.cancelled:
+            details = cancelled(self.cancelled)
+        elif self._finished and self._finished.reason == "length":
             details = {"type": "incomplete", "reason": "max_output_tokens"}
-        self.item.status = "incomplete" if details else "completed"
-        if self._config.spoken:
-            await self._send("response.output_audio.done")
-            await self._send("response.output_audio_transcript.done", transcript=self._content.text)
-        else:
-            await self._send("response.output_text.done", text=self._content.text)
-        await self._send("response.content_part.done", part=self._part())
-        await self._send_item("done")
-        status = details.get("type", "completed")
-        usage = _usage(finished) if finished else None
-        return self._describe(status, status_details=details or None, output=[self.item.describe()], usage=usage)
+        return await self.output.finish(details, self._finished, () if self.cancelled else self._calls)
 
-    async def _answer(self) -> Finished | None:
-        """Reply. Where the context is full a third of the old items leave, so that the next prompts stay cached."""
+    async def _answer(self, asked: list[Item]) -> None:
+        """Where the context is full a third of the old items leave, so that the next prompts stay cached."""
+        if writes_down(self._lease.engine):  # or it would transcribe the same sound again
+            await until_closed(self._given_up, _transcripts(asked))
+        bound = self._lease.reply_tokens
+        limit: int | None = self._order.config.max_output_tokens or bound
         leaving: list[Item] = []
-        while True:
+        while not self.cancelled:
             try:
-                finished = await self._chat([each for each in self._asked if each not in leaving])
+                await self._chat([each for each in asked if each not in leaving], limit)
+                break
             except ContextError:
-                older = [each for each in self._asked[:-1] if each.role != "system" and each not in leaving]
-                if not older:
+                older = [each for each in asked[:-1] if each.role != "system" and each not in leaving]
+                if limit and limit > bound:
+                    limit = bound
+                elif older:
+                    leaving += older[: len(older) // 3 + 1]
+                elif limit:
+                    limit = None  # whatever room is left
+                else:
                     raise
-                leaving += older[: len(older) // 3 + 1]
-                continue
-            for item in leaving:
-                if item in self._items:
-                    self._items.remove(item)
-                    await self._socket.send("conversation.item.deleted", item_id=item.id)
-            return finished
+        for item in leaving:
+            if self.joins and item in self._items:
+                self._items.remove(item)
+                await self._socket.send("conversation.item.deleted", item_id=item.id)
 
-    async def _chat(self, items: list[Item]) -> Finished | None:
-        system = [Message("system", self._config.instructions)] if self._config.instructions else []
-        options = Options(settings={"speech": self._config.spoken})
-        heard: list[str] = []
-        with closing(await self._lease.begin(options, chat=True)) as live:
-            if self._cancelled:
-                return None
-            await live.ask([*system, *(each.message() for each in items)], max_tokens=self._limit)
+    async def _chat(self, items: list[Item], limit: int | None) -> None:
+        config = self._order.config
+        tools = tool_arguments(config.tools, config.tool_choice, config.parallel_tool_calls)
+        with closing(await self._lease.begin(config.options(), chat=True)) as live:
+            if self.cancelled:
+                return
+            await live.ask(as_messages(items, config.instructions, self._order.cue), max_tokens=limit, **tools)
             self._live = live
-            if self._cancelled:
+            if self.cancelled:
                 live.interrupt()
-            async for update in live.updates():
-                event = update.event
-                self._lease.renew()
-                if isinstance(event, Finished):
-                    return event
-                if isinstance(event, Heard):
-                    heard.append(event.text)
-                elif isinstance(event, Text) and heard:
-                    await self._transcribed(items, heard)
-                    heard = []
-                if not self._cancelled:
-                    await self._deliver(event)
-        return None
+            await until_closed(self._given_up, self._follow(live, items))
 
-    async def _deliver(self, event: object) -> None:
-        if isinstance(event, Text) and event.text:
-            self._content.text = f"{self._content.text}{event.text}"
-            kind = "response.output_audio_transcript.delta" if self._config.spoken else "response.output_text.delta"
-            await self._send(kind, delta=event.text)
-        elif isinstance(event, Speech):
-            self.item.samples += len(event.samples)
-            for at in range(0, len(event.samples), PCM_RATE):  # clients limit a message's size
-                await self._send("response.output_audio.delta", delta=write_sound(event.samples[at : at + PCM_RATE]))
-
-    async def _transcribed(self, items: list[Item], texts: list[str]) -> None:
-        """Put each clip's words in the place of its sound."""
-        clips = [
-            (item, index, each, len(each.array) / INPUT_RATE)
-            for item in items
-            for index, each in enumerate(item.content)
-            if each.type == "input_audio" and each.array is not None
-        ]
-        if len(texts) != len(clips):  # a silent clip gives no text and a long one several, so the last gets all
-            texts = [""] * (len(clips) - 1) + [" ".join(texts)]
-        for (item, index, content, seconds), text in zip(clips, texts, strict=True):
-            content.text = text
-            content.array = None
-            if self._config.transcription is not None:
-                await self._socket.send(
-                    "conversation.item.input_audio_transcription.completed",
-                    item_id=item.id,
-                    content_index=index,
-                    transcript=text,
-                    usage={"type": "duration", "seconds": seconds},
-                )
-
-    async def _send(self, kind: str, **fields: Any) -> None:
-        where = {"response_id": self.id, "item_id": self.item.id, "output_index": 0, "content_index": 0}
-        await self._socket.send(kind, **where, **fields)
-
-    async def _send_item(self, step: str) -> None:
-        item = self.item.describe()
-        previous = self._items.before(self.item)
-        await self._socket.send(f"response.output_item.{step}", response_id=self.id, output_index=0, item=item)
-        await self._socket.send(f"conversation.item.{step}", previous_item_id=previous, item=item)
-
-    def _part(self) -> Json:
-        return self._content.describe() | {"type": self._config.modalities[0]}
-
-    def _describe(self, status: str, **fields: Any) -> Json:
-        about = {"id": self.id, "object": "realtime.response", "status": status, "metadata": self._metadata}
-        return about | {"output_modalities": self._config.modalities, "max_output_tokens": self._limit, **fields}
+    async def _follow(self, live: Live, items: list[Item]) -> None:
+        heard: list[str] = []
+        async for update in live.updates():
+            event = update.event
+            self._lease.renew()
+            if isinstance(event, Finished):
+                self._finished = event
+                _keep_words(items, heard)
+                return
+            if isinstance(event, Heard):
+                heard.append(event.text)
+            elif isinstance(event, ToolCall):
+                self._calls.append(event)
+            elif isinstance(event, Text) and not self.cancelled:
+                await self.output.write(event.text)
+            elif isinstance(event, Speech) and not self.cancelled:
+                await self.output.speak(event.samples)
 
 
-def _usage(finished: Finished) -> Json:
-    return {
-        "input_tokens": finished.prompt_tokens,
-        "output_tokens": finished.reply_tokens,
-        "total_tokens": finished.prompt_tokens + finished.reply_tokens,
-        "input_token_details": {"cached_tokens": finished.cached_tokens},
-    }
+async def _transcripts(items: Sequence[Item]) -> None:
+    for content in (each for item in items for each in item.content):
+        if content.transcribed:
+            await content.transcribed.wait()
+
+
+def _keep_words(items: Sequence[Item], texts: list[str]) -> None:
+    """Put the words that the engine heard in the place of their sound."""
+    clips = [each for item in items for each in item.content if each.type == "input_audio" and each.array is not None]
+    if not texts or not clips:
+        return
+    if len(texts) != len(clips):  # a silent clip gives no text and a long one several, so the last gets all
+        texts = [""] * (len(clips) - 1) + [" ".join(texts)]
+    for clip, text in zip(clips, texts, strict=True):
+        clip.text = text
+        clip.array = None
