@@ -168,7 +168,7 @@ def test_refused_requests_and_abandoned_uploads_leave_no_memory_behind(server):
 def test_the_realtime_buffer_holds_exactly_600_seconds():
     listener = Listener()
     for samples in (599 * 24000 + 7, 12345, 24000 - 12352):
-        listener.add(np.zeros(samples, np.float32), detect=False)
+        listener.add(np.zeros(samples, np.float32), 24000, None)
     with pytest.raises(OmniError, match="limit of 600 s"):
-        listener.add(np.zeros(1, np.float32), detect=False)
+        listener.add(np.zeros(1, np.float32), 24000, None)
     assert len(listener.take()) == 600 * 16000

@@ -51,13 +51,13 @@ class Listener:
         self._resampler = soxr.ResampleStream(self._rate, INPUT_RATE, 1)
         self._framer = Framer(STEP)
         self._steps: deque[Floats] = deque()
-        self._position_ms = self.now_ms  # where `_steps` ends
+        self._position_ms = self._received_s * 1000  # where `_steps` ends
         self._speech = 0  # steps of it in this turn
         self._silence = 0  # steps since the last of them
 
     def add(self, samples: Floats, rate: int, rules: Detection | None) -> tuple[Floats, list[TurnEdge]]:
         """Return the new sound as the engine takes it, and where turns begin and end in it."""
-        held_s = Fraction(0 if rules else len(self._steps) * STEP, INPUT_RATE)
+        held_s = 0 if rules else self._received_s - self._start_ms / 1000
         check_length(held_s + Fraction(len(samples), rate), LONGEST_MESSAGE_S, "the input audio buffer")
         if rate != self._rate:
             self._rate = rate
@@ -77,7 +77,7 @@ class Listener:
 
     def take(self) -> Floats:
         """All that the buffer holds. It is empty afterwards."""
-        ms = self.now_ms - self._position_ms + len(self._steps) * _STEP_MS
+        ms = int(self._received_s * 1000 - self._start_ms)
         if ms < _LEAST_COMMIT_MS:
             raise ApiError(
                 f"the input audio buffer is empty or too small: it has {ms} ms, and a commit needs {_LEAST_COMMIT_MS}",
@@ -88,13 +88,17 @@ class Listener:
         self.clear()
         return np.concatenate(steps)
 
+    @property
+    def _start_ms(self) -> Fraction:
+        return self._position_ms - len(self._steps) * _STEP_MS
+
     def _detect(self, step: Floats, rules: Detection) -> TurnEdge | None:
         threshold = rules.threshold * (_EASING if self.talking and not self._silence else 1)
         if self._detector(step) > threshold:
             self._speech += 1
             self._silence = 0
             if self._speech == _CONFIRM:
-                return TurnEdge(self._position_ms - len(self._steps) * _STEP_MS, None)
+                return TurnEdge(int(self._start_ms), None)
         else:
             self._silence += 1
         if not self.talking:
@@ -109,4 +113,4 @@ class Listener:
         turn = self.held()
         self._steps.clear()
         self._speech = 0
-        return TurnEdge(self._position_ms, turn)
+        return TurnEdge(int(self._position_ms), turn)
