@@ -16,22 +16,33 @@ BACKEND_FLAG := $(if $(BACKEND)$(filter torch,$(CHOSEN)),--backend $(CHOSEN))
 # Set-up leaves it to Python to byte-compile a library when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run measure test test-all lint say-backend
+SETUP_INPUTS := pyproject.toml $(wildcard scripts/*.* scripts/installer/*.py patches/*/*)
 
-setup: say-backend $(READY)
+# Set-up replaces what does not suit the host, so nothing is ready until it has finished.
+define set_up
+@rm -f $(BUILTIN_READY) $(TORCH_READY)
+@BACKEND=$(1) bash scripts/setup.sh $(SETUP_FLAGS)
+@touch $(TORCH_READY) $(if $(filter builtin,$(1)),$(BUILTIN_READY))
+endef
+
+.PHONY: plan setup run measure test test-all test-aarch64 lint say-backend
+
+setup: say-backend
+	$(call set_up,$(CHOSEN))
+
+plan: say-backend
+	@BACKEND=$(CHOSEN) bash scripts/setup.sh --plan
 
 say-backend:
 ifeq ($(BACKEND)$(CAN_BUILD),)
 	@echo "There is no C++ compiler ($(COMPILER)) to build llama.cpp, so this uses --backend torch." >&2
 endif
 
-$(BUILTIN_READY): pyproject.toml $(wildcard scripts/*)
-	@BACKEND=builtin bash scripts/setup.sh $(SETUP_FLAGS)
-	@touch $@ $(TORCH_READY)
+$(BUILTIN_READY): $(SETUP_INPUTS)
+	$(call set_up,builtin)
 
-$(TORCH_READY): pyproject.toml $(wildcard scripts/*)
-	@BACKEND=torch bash scripts/setup.sh $(SETUP_FLAGS)
-	@touch $@
+$(TORCH_READY): $(SETUP_INPUTS)
+	$(call set_up,torch)
 
 $(DEV_READY): $(BUILTIN_READY)
 	@bash scripts/setup.sh --dev
@@ -39,10 +50,10 @@ $(DEV_READY): $(BUILTIN_READY)
 
 # Unless ARGS may name another model, the run will need lite's.
 run: SETUP_FLAGS := $(if $(filter -m% --model% --config% --set% -h --help,$(ARGS)),,--lite)
-run: setup
+run: say-backend $(READY)
 	$(BIN)/python -m omni_pipeline.duplex --tts-queue 16 $(BACKEND_FLAG) $(ARGS)
 
-measure: setup
+measure: say-backend $(READY)
 	@bash scripts/measure.sh $(CHOSEN) $(ARGS)
 
 test: $(DEV_READY)
@@ -50,6 +61,9 @@ test: $(DEV_READY)
 
 test-all: $(DEV_READY)
 	$(BIN)/python -m pytest $(ARGS)
+
+test-aarch64: $(DEV_READY)
+	$(BIN)/python -m pytest tests/on_aarch64.py $(ARGS)
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check .

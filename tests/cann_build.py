@@ -21,6 +21,7 @@ from omni_pipeline.devices.ascend.patches import patch_folder, patch_tree
 DOUBLE = Path(__file__).with_name("cann")
 BACKEND = "vendor/llama.cpp/ggml/src/ggml-cann"
 TORCH_NPU = "torch-npu==2.14.0"
+NEWER_HEADER = "include/aclnnop/aclnn_recurrent_gated_delta_rule.h"
 _HEADERS = "torch_npu/include/third_party/acl/inc/"
 _TOOLS = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
@@ -68,6 +69,7 @@ def builds(cache):
         for name in ("stock", "patched"):
             if name == "patched":
                 patch_tree(source)
+                (toolkit / NEWER_HEADER).unlink()  # as in an older CANN
             run("cmake", "--build", work, "--target", "ggml-cann")
             shutil.copytree(work / "bin", folder / name)
             shutil.copy(work / "cmake_install.cmake", folder / name)

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from helpers import quiet, write_wav
 
+from omni_pipeline import OmniError
+from omni_pipeline.devices.ascend.install import check_headers
 from omni_pipeline.devices.ascend.patches import patch_folder
 
 pytest_plugins = ["fake_tools"]
@@ -69,8 +71,14 @@ def test_the_backend_reaches_the_wheel_only_with_patch_b(built):
     assert [bool(re.search(rule, text)) for text in rules] == [False, True]
 
 
+def test_a_toolkit_without_the_newer_header_serves_only_with_patch_i(built, pytestconfig):
+    assert not (built / "toolkit" / cann_build.NEWER_HEADER).exists()  # so it was when the patched build was made
+    with pytest.raises(OmniError, match=r"\(aclnnop/aclnn_recurrent_gated_delta_rule.h\)"):
+        check_headers(cann_build.downloads(pytestconfig.cache) / "source", built / "toolkit")
+
+
 def test_every_patch_has_a_test():
-    assert {path.name.split("-")[0] for path in patch_folder().iterdir()} == {"B", *(case[0] for case in CASES)}
+    assert {path.name.split("-")[0] for path in patch_folder().iterdir()} == {"B", "I", *(case[0] for case in CASES)}
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """`patch`, on the real source package. The tests that download it are slow."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def change(path, old, new):
 
 def test_each_patch_is_headed_by_symptom_cause_and_evidence():
     patches = sorted(patch_folder().iterdir())
-    assert [path.name.split("-")[0] for path in patches] == [*(f"0{n}" for n in range(1, 7)), *"ABCDEFH"]
+    assert [path.name.split("-")[0] for path in patches] == [*(f"0{n}" for n in range(1, 7)), *"ABCDEFHI"]
     for path in patches:
         assert all(f"\n{field}: " in path.read_text() for field in ("Symptom", "Cause", "Evidence"))
 
@@ -96,12 +97,23 @@ def test_install_builds_the_patched_tree_for_the_chip_at_hand(cli, tree, fake_sm
         path.parent.mkdir()
         path.touch()
     monkeypatch.setenv("ASCEND_TOOLKIT_HOME", str(tmp_path))
+    code = "".join(path.read_text() for path in (tree / BACKEND).glob("*.[ch]*"))
+    headers = {tmp_path / "include" / name for name in re.findall(r"#include <(aclnnop/.*)>", code)}
+    (tmp_path / "include/aclnnop").mkdir(parents=True)
+    for header in headers:
+        if not any(newer in header.name for newer in ("recurrent_gated_delta_rule", "grouped_matmul_v3")):
+            header.touch()
     calls = []
     monkeypatch.setattr(install, "fetch_source", lambda _: tree)
     monkeypatch.setattr(install, "pip", lambda _, *words, **variables: calls.append((words, variables["CMAKE_ARGS"])))
-    assert cli("patch", "--install")[0] == 0
-    ((words, flags),) = calls
+    code, _, (line,) = cli("patch", "--install")
+    assert (code, "includes (aclnnop/aclnn_grouped_matmul_v3.h): install" in line, calls) == (1, True, [])
+
+    (tmp_path / "include/aclnnop/aclnn_grouped_matmul_v3.h").touch()
+    assert cli("patch", "--install")[0] == cli("patch", "--wheel", tmp_path)[0] == 0
+    (words, flags), for_wheel = calls
     assert words == ("install", tree)
+    assert for_wheel[0] == ("wheel", "--no-deps", "--wheel-dir", tmp_path, tree)
     assert {"-DGGML_CANN=ON", "-DSOC_TYPE=Ascend910B4"} <= set(flags.split())
     assert set(states(cli("patch", "--check", tree)[1]).values()) == {"present"}
     assert f'"{install.LLAMA_CPP_PYTHON}"' in (ROOT / "pyproject.toml").read_text()
@@ -113,4 +125,4 @@ def test_a_wheel_patches_with_the_standard_library_alone(tree, tmp_path):
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     command = [sys.executable, "-S", "-m", "omni_pipeline", "patch", tree]
     done = subprocess.run(command, cwd=tmp_path / "site", env={}, capture_output=True, text=True)
-    assert "13 applied" in done.stdout, done.stderr
+    assert "14 applied" in done.stdout, done.stderr

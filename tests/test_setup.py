@@ -1,4 +1,4 @@
-"""The Makefile and scripts/setup.sh, in a checkout whose pip only records what it is asked."""
+"""The Makefile and set-up, in a checkout whose pip only records what it is asked."""
 
 import os
 import shutil
@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from scripts.installer.steps import state_in
+
 pytest_plugins = ["fake_tools"]
 
 ROOT = Path(__file__).parent.parent
@@ -18,13 +20,21 @@ SITE = ".venv/lib/python3/site-packages"
 # `-m` is pip or one of our commands. The file `behaviour` may make it fail or wait.
 PYTHON = f"""#!/bin/bash
 [[ $2 == "import av"* ]] && exit
-[ "$1" = -m ] || PYTHONPATH={SITE} exec "{sys.executable}" -S "$@"
+[[ $1 == -m && $2 != scripts.installer ]] || PYTHONPATH={SITE} exec "{sys.executable}" -S "$@"
 words="${{*:2}}"
 words=${{words/ --disable-pip-version-check/}}
-if [[ $words == *--requirement* ]]; then words+=" $(tr '\\n' ' ' <"${{@: -1}}")"; fi
 echo "$words $CMAKE_ARGS" >>calls
 source ./behaviour
-if [[ $words == "pip wheel"* ]]; then touch "$TMPDIR/llama_cpp_python-0-py3-none-any.whl"; fi
+case $words in
+    *"index versions torch-npu"*) echo "Available versions: 2.12.0.post2, 2.12.0, 2.10.0.post4" ;;
+    *"index versions"*/cpu/torch/) echo "Available versions: 2.13.0+cpu, 2.12.0+cpu" ;;
+    *"index versions"*--find-links*) exit 1 ;;
+    *"index versions"*) echo "Available versions: 2.13.0, 2.12.0, 2.10.0" ;;
+    "pip wheel"* | *"patch --wheel"*) touch "$TMPDIR/llama_cpp_python-0-py3-none-any.whl" ;;
+esac
+"""
+NVIDIA_SMI = """#!/bin/sh
+case $1 in *compute_cap) echo 8.0 ;; *) echo "NVIDIA A100-SXM4-80GB, 550.54.15" ;; esac
 """
 SLOW_COMPILER = 'if [[ $words == "pip wheel"* ]]; then sleep 600 & echo $! >pid; mv pid compiler; wait; fi\n'
 
@@ -35,6 +45,7 @@ class Checkout:
         self.temporary = folder / "temporary"
         self.temporary.mkdir()
         shutil.copytree(ROOT / "scripts", self.folder / "scripts")
+        (self.folder / "omni_pipeline").symlink_to(ROOT / "omni_pipeline")
         for name in ("Makefile", "pyproject.toml"):
             shutil.copy(ROOT / name, self.folder)
         python = self.folder / ".venv/bin/python"
@@ -54,14 +65,16 @@ class Checkout:
     def behave(self, script):
         (self.folder / "behaviour").write_text(script)
 
-    def start(self, *words):
+    def start(self, *words, accelerator="cpu"):
         (self.folder / "calls").write_text("")
-        variables = {"PATH": os.environ["PATH"], "TMPDIR": str(self.temporary), "ACCELERATOR": "cpu", "CXX": "true"}
+        variables = {"PATH": os.environ["PATH"], "TMPDIR": str(self.temporary), "CXX": "true"}
+        if accelerator:
+            variables["ACCELERATOR"] = accelerator
         return subprocess.Popen(
             ["make", *words],
             cwd=self.folder,
             env=variables,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
@@ -69,10 +82,10 @@ class Checkout:
             preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)],
         )
 
-    def make(self, *words):
-        """What pip and our commands were asked, a line each."""
-        process = self.start(*words)
-        _, errors = process.communicate()
+    def make(self, *words, **options):
+        """What pip and our commands were asked, a line each. What make printed is then in `printed`."""
+        process = self.start(*words, **options)
+        self.printed, errors = process.communicate()
         assert process.returncode == 0, errors
         return (self.folder / "calls").read_text()
 
@@ -131,7 +144,7 @@ def test_lite_is_not_downloaded_for_another_model(checkout, words):
 
 
 def test_a_failed_step_is_one_line_stops_the_compiler_and_a_second_try_finishes(checkout):
-    no_wheel = """if [[ $words == *--requirement* ]]; then
+    no_wheel = """if [[ $words == *onnxruntime* ]]; then
         until [ -e compiler ]; do sleep 0.02; done
         echo "ERROR: No matching distribution found for av"; exit 1
     fi"""
@@ -167,33 +180,88 @@ def test_an_interruption_leaves_no_compiler_and_no_files(checkout, number):
     assert not (checkout.folder / ".venv/.ready").exists()
 
 
+def line_with(part, calls):
+    (line,) = [line for line in calls.splitlines() if part in line]
+    return line
+
+
 def test_what_is_installed_is_kept_and_what_was_cut_short_is_installed_again(checkout):
+    checkout.make("setup")
     checkout.add_package("llama-cpp-python", "0.3.38")
-    (checkout.add_package("torch", "2.13.0+cpu") / "INSTALLER").unlink()
+    torch = checkout.add_package("torch", "2.13.0+cpu")
     calls = checkout.make("setup")
+    assert not any(word in calls for word in ("pip wheel", "index versions", "uninstall", "--find-links"))
+
+    (torch / "INSTALLER").unlink()
+    set_aside = checkout.folder / SITE / "~orch"
+    set_aside.mkdir()
+    assert "torch===2.13.0+cpu" in line_with("install --no-compile --no-deps --no-index", checkout.make("setup"))
+    assert not set_aside.exists()
+
+
+def test_a_second_try_heals_a_torch_and_a_llama_that_do_not_suit_the_card(checkout, fake_tool):
+    checkout.make("setup")
+    for name, version in {"llama-cpp-python": "0.3.38", "torch": "2.13.0", "nvidia-cudnn-cu13": "9.0"}.items():
+        checkout.add_package(name, version)
+    fake_tool("nvidia-smi", NVIDIA_SMI)
+    fake_tool("nvcc", "#!/bin/sh\necho 'Cuda compilation tools, release 12.4, V12.4.131'")
+    checkout.behave(
+        'if [[ $words == *"index versions"*/cu126/* ]]; then echo "Available versions: 2.13.0+cu126"; exit; fi'
+    )
+    checkout.make("plan", accelerator=None)
+    assert "ACCELERATOR=cpu is kept" in checkout.printed
+
+    calls = checkout.make("setup", "ACCELERATOR=")
+    assert "driver 550.54.15 (CUDA 12)" in checkout.printed
+    assert "2.13.0+cu126, the cu126 build, from PyTorch's index, in place of 2.13.0" in checkout.printed
+    assert "uninstall --yes nvidia-cudnn-cu13 torch" in calls
+    assert "torch===2.13.0+cu126" in line_with("onnxruntime", calls)
+    assert {"--no-cache-dir", "-DGGML_CUDA=ON"} <= set(line_with("pip wheel", calls).split())
+    assert calls.index("pip wheel") < calls.index("uninstall --yes llama-cpp-python") < calls.index(".whl")
+
+
+def test_an_npu_gets_the_listed_pair_and_the_patched_build(checkout, fake_smi, tmp_path):
+    fake_smi(info="info-910b3-8card-24.1.rc1.txt")
+    (tmp_path / "lib64").mkdir()
+    (tmp_path / "lib64/libascendcl.so").touch()
+    (tmp_path / "version.cfg").write_text("toolkit_running_version=[9.1.0.1.200:9.1.0]\n")
+    words = f"ASCEND_TOOLKIT_HOME={tmp_path}", "TORCH_INDEX=http://127.0.0.1/mirror/"
+    assert "pip install" not in checkout.make("plan", *words, accelerator=None)
+    plan = checkout.printed
+    assert "Ascend910B3, CANN 9.1.0" in plan
+
+    calls = checkout.make("setup", *words, accelerator=None)
+    assert checkout.printed.startswith(plan)
+    assert "--find-links http://127.0.0.1/mirror/cpu/torch/ torch===2.12.0+cpu" in calls
+    assert {"torch===2.12.0+cpu", "torch-npu==2.12.0"} <= set(line_with("onnxruntime", calls).split())
+    assert "--soc Ascend910B3" in line_with("patch --wheel", calls)
     assert "pip wheel" not in calls
-    assert "+cpu" in calls
 
 
-def test_cuda_gets_a_fresh_build_and_the_default_torch(checkout, fake_tool):
-    fake_tool("nvcc", "#!/bin/sh\n")
-    calls = checkout.make("setup", "ACCELERATOR=cuda")
-    (build,) = [line for line in calls.splitlines() if line.startswith("pip wheel")]
-    assert {"--no-cache-dir", "-DGGML_CUDA=ON"} <= set(build.split())
-    assert "+cpu" not in calls
+def test_a_set_up_that_fails_leaves_nothing_marked_as_ready(checkout):
+    checkout.make("setup")
+    checkout.behave('if [[ $words == *--no-index*===* ]]; then echo "ERROR: Read timed out"; exit 1; fi')
+    assert "set TORCH_INDEX to a mirror or to off" in checkout.refusal("setup")
+    assert not list(checkout.folder.glob(".venv/.*ready"))
+    assert "--find-links" not in checkout.make("run", "TORCH_INDEX=off")
 
 
-def test_an_npu_keeps_the_patched_build(checkout):
-    (checkout.folder / SITE / "torch.py").write_text("class version:\n    cuda = None\n")
-    patched = checkout.add_package("llama-cpp-python", "0.3.38")
-    patched.rename(checkout.folder / "patched")
-    checkout.behave(f'if [[ $words == *"patch --install"* ]]; then mv patched "{patched}"; fi')
-    calls = checkout.make("setup", "ACCELERATOR=npu", "TORCH_NPU=2.12.0.post1", "SOC_TYPE=Ascend910B3")
-    torch, torch_npu, patch, *_ = calls.splitlines()
-    assert "torch==2.12.0+cpu" in torch
-    assert "torch-npu==2.12.0.post1" in torch_npu
-    assert "patch --install --soc Ascend910B3" in patch
-    assert "pip wheel" not in calls
+@pytest.mark.parametrize(
+    ("line", "state"),
+    [
+        ("[12/345] Building CUDA object ggml-cuda.dir/mmq.cu.o", "compiling [12/345]"),
+        ("[  7%] Building CXX object ggml.cpp.o", "compiling [7%]"),
+        (
+            "Downloading https://a.example/b/nvidia_cudnn_cu12-9.1-py3.whl (706.8 MB)",
+            "fetching nvidia_cudnn_cu12 (706.8 MB)",
+        ),
+        ("Downloading torch-2.10.0-cp311-cp311-manylinux_2_28_aarch64.whl (146.0 MB)", "fetching torch (146.0 MB)"),
+        ("Installing collected packages: av, torch", "unpacking"),
+        ("downloading model.safetensors of openai/whisper-base (290.4 MB)", "downloading openai/whisper-base"),
+    ],
+)
+def test_progress_says_what_a_step_is_doing(line, state):
+    assert state_in(["Collecting av", line, "a line that tells nothing"]) == state
 
 
 def test_an_unknown_accelerator_is_refused(checkout):
@@ -202,7 +270,9 @@ def test_an_unknown_accelerator_is_refused(checkout):
 
 @pytest.mark.parametrize("accelerator", ["cpu", "cuda", "npu"])
 def test_the_torch_backend_needs_no_compiler_no_patch_and_no_llama(checkout, accelerator):
-    (checkout.folder / SITE / "torch.py").write_text("class version:\n    cuda = None\n")
+    checkout.behave(
+        'if [[ $words == *"index versions"*/cu128/* ]]; then echo "Available versions: 2.10.0+cu128"; exit; fi'
+    )
     calls = checkout.make("run", "BACKEND=torch", "CXX=absent", f"ACCELERATOR={accelerator}", "TORCH_NPU=2.12.0")
     assert "tokenizers" in calls
     assert not any(word in calls for word in ("llama", "pip wheel", "patch"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from omni_pipeline.devices.ascend.install import install_llama
+from omni_pipeline.devices.ascend.install import build_llama
 from omni_pipeline.devices.ascend.patches import patch_tree
 from omni_pipeline.errors import OmniError
 
@@ -17,16 +17,21 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--check", action="store_true", help="change nothing; exit with 1 if a patch would not fit")
     install = "also build and install llama-cpp-python with CANN; without DIR its source is downloaded"
     mode.add_argument("--install", action="store_true", help=install)
-    parser.add_argument("--soc", metavar="NAME", help="for --install, such as Ascend910B3 (default: ask npu-smi)")
+    mode.add_argument("--wheel", type=Path, metavar="FOLDER", help="as --install, but only leave the wheel in FOLDER")
+    parser.add_argument("--soc", metavar="NAME", help="the chip to build for, as Ascend910B3 (default: ask npu-smi)")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.install:
-        install_llama(args.tree, args.soc)
+        build_llama(args.tree, args.soc)
         print("llama-cpp-python is installed with CANN and the patches")
         return 0
+    if args.wheel:
+        build_llama(args.tree, args.soc, args.wheel)
+        print(f"llama-cpp-python's wheel, with CANN and the patches, is in {args.wheel}")
+        return 0
     if args.soc:
-        raise OmniError("--soc goes with --install")
+        raise OmniError("--soc goes with --install or --wheel")
     if args.tree is None:
         raise OmniError("patch needs a source tree, or --install")
     states = patch_tree(args.tree, write=not args.check)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from omni_pipeline.devices.ascend import process
 from omni_pipeline.devices.ascend.process import MissingDeviceError
 from omni_pipeline.devices.ascend.smi import Smi
+from omni_pipeline.devices.nvidia import find_gpus
 from omni_pipeline.devices.tools import ToolError, ask
 from omni_pipeline.errors import OmniError
 
@@ -76,6 +77,11 @@ def _open(kind: str, index: int, built_for: str | None) -> None:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if not torch.version.cuda:
             raise MissingDeviceError("this torch was built without CUDA")
+        if not count and (gpus := find_gpus()) and gpus.cuda < int(torch.version.cuda.partition(".")[0]):
+            problem = (
+                f"this torch is for CUDA {torch.version.cuda}, and driver {gpus.driver} runs only CUDA {gpus.cuda}"
+            )
+            raise MissingDeviceError(problem)
         if index >= count:
             raise MissingDeviceError(f"torch sees {count} CUDA device(s), numbered from 0")
-        torch.backends.cudnn.allow_tf32 = False  # the vocoder's phase is a running sum, and needs all of float32
+        torch.backends.cudnn.allow_tf32 = False  # what is asked for in float32 is computed in float32

@@ -31,7 +31,6 @@ def _add_to_torch():
         set_device=set_device,
         set_compile_mode=lambda jit_compile: None,
         config=SimpleNamespace(),
-        conv=SimpleNamespace(),
     )
 
 

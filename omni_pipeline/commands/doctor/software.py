@@ -31,7 +31,7 @@ ones = torch.ones(64, 64, device=local_name(device))
 if (ones @ ones).sum().item() != 64**3:
     sys.exit("a matrix product came out wrong")
 """
-_SETUP = "delete .venv and run `make setup ACCELERATOR={}`"
+_SETUP = "run `make setup ACCELERATOR={}`, which replaces what does not suit this host"
 
 
 def check_variables() -> Iterator[Finding]:
@@ -57,11 +57,12 @@ def check_cann(*, with_torch: bool) -> Iterator[Finding]:
 
 
 def check_pair(cann: str | None, torch: str | None, torch_npu: str | None) -> Finding:
-    releases = toolkit.torch_npu_releases(cann or "")
+    releases, basis = toolkit.pairing_for(cann or "")
     fitting = [each for each in releases if toolkit.torch_for(each) == toolkit.torch_for(torch or "")] or releases
     mend = "install the torch-npu that the vendor lists for your CANN, and the CPU build of torch of the same number"
     if fitting:
-        mend = f"pip install torch-npu=={fitting[0]}, on the CPU build of torch=={toolkit.torch_for(fitting[0])}"
+        by_hand = f"pip install torch-npu=={fitting[0]}, on the CPU build of torch=={toolkit.torch_for(fitting[0])}"
+        mend = f"run `make setup ACCELERATOR=npu`, or {by_hand}"
     pair = f"torch-npu {torch_npu} with torch {torch}"
     if not torch_npu or not torch:
         return error("torch-npu", f"{'torch-npu' if torch else 'torch'} is not installed", mend)
@@ -71,7 +72,7 @@ def check_pair(cann: str | None, torch: str | None, torch_npu: str | None) -> Fi
         return warning("torch-npu", f"{pair}; which releases suit CANN {cann or 'here'} is not known", mend)
     if torch_npu.partition("+")[0] not in releases:
         return warning("torch-npu", f"{pair} is not listed for CANN {cann}", mend)
-    return ok("torch-npu", f"{pair}, as listed for CANN {cann}")
+    return ok("torch-npu", f"{pair}, {basis}")
 
 
 def check_torch(device: str) -> Iterator[Finding]:

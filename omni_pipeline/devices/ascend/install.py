@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -11,30 +12,52 @@ import tempfile
 from pathlib import Path
 
 from omni_pipeline.devices.ascend.patches import patch_tree
-from omni_pipeline.devices.ascend.smi import Smi
+from omni_pipeline.devices.ascend.smi import Chip, Smi
 from omni_pipeline.devices.ascend.toolkit import toolkit_home
 from omni_pipeline.errors import OmniError
 
 LLAMA_CPP_PYTHON = "llama-cpp-python==0.3.38"  # as in pyproject.toml
 REINSTALL = "run `omni-pipeline patch --install`"
+_BACKEND = "vendor/llama.cpp/ggml/src/ggml-cann"
 
 _log = logging.getLogger(__name__)
 
 
-def install_llama(tree: Path | None, soc: str | None) -> None:
-    """Build `tree`, or else a fresh download. The installed copy is replaced only by a finished build."""
-    flags = [f"-DCANN_INSTALL_DIR={toolkit_home()}", "-DGGML_CANN=ON", f"-DSOC_TYPE={soc or _soc_of_card()}"]
+def build_llama(tree: Path | None, soc: str | None, wheel_folder: Path | None = None) -> None:
+    """Build `tree`, or else a fresh download. Without `wheel_folder`, the finished build replaces the installed one."""
+    home = toolkit_home()
+    flags = [f"-DCANN_INSTALL_DIR={home}", "-DGGML_CANN=ON", f"-DSOC_TYPE={soc or _soc_of_card()}"]
     with tempfile.TemporaryDirectory() as scratch:
         tree = tree or fetch_source(Path(scratch))
         if not (tree / "llama_cpp/__init__.py").is_file():
-            raise OmniError(f"{tree}: not an unpacked llama-cpp-python, so --install cannot build it")
+            raise OmniError(f"{tree}: not an unpacked llama-cpp-python, so pip cannot build it")
         patch_tree(tree)
+        check_headers(tree, home)
         # As scripts/llama-only.cmake: llama.cpp's "common" library is never loaded, and doubles the build.
         lean = Path(scratch, "lean.cmake")
         lean.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
         flags += ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", os.environ.get("CMAKE_ARGS", "")]
         _log.info("compiling the patched llama.cpp with CANN; this takes about 5 CPU-minutes")
-        pip("build llama-cpp-python", "install", tree.resolve(), CMAKE_ARGS=" ".join(flags))
+        words = ("wheel", "--no-deps", "--wheel-dir", wheel_folder) if wheel_folder else ("install",)
+        pip("build llama-cpp-python", *words, tree.resolve(), verbose=True, CMAKE_ARGS=" ".join(flags))
+
+
+def check_headers(tree: Path, home: Path) -> None:
+    """Refuse a toolkit that lacks an operator's header now, and not minutes into the build."""
+    sources = [path for path in (tree / _BACKEND).iterdir() if path.suffix in (".cpp", ".h")]
+    code = "\n".join(path.read_text(errors="replace") for path in sources)
+    wanted = set(re.findall(r'^#include [<"](aclnnop/[^>"]+)', code, re.M))
+    folders = home / "include", home / "include/aclnn"  # as ggml-cann's CMake has them
+    missing = sorted(name for name in wanted if not any((folder / name).exists() for folder in folders))
+    if missing:
+        names = missing[0] if len(missing) == 1 else f"{missing[0]} and {len(missing) - 1} more"
+        advice = "install its 910B kernels (ops) package or a newer CANN, or use the torch backend"
+        raise OmniError(f"CANN in {home} lacks headers that ggml-cann includes ({names}): {advice}")
+
+
+def soc_name(chip: Chip) -> str:
+    """As CMake takes it. CMake's own guess reads one fixed line of npu-smi's table."""
+    return "Ascend" + chip.name.removeprefix("Ascend")
 
 
 def fetch_source(folder: Path) -> Path:
@@ -48,15 +71,16 @@ def fetch_source(folder: Path) -> Path:
     return folder / archive.name.removesuffix(".tar.gz")
 
 
-def pip(purpose: str, *words: object, **variables: str) -> None:
-    command = [sys.executable, "-m", "pip", *map(str, words), "--quiet", "--disable-pip-version-check"]
+def pip(purpose: str, *words: object, verbose: bool = False, **variables: str) -> None:
+    """With `verbose` it shows a build's progress."""
+    command = [sys.executable, "-m", "pip", *map(str, words), "--disable-pip-version-check"]
+    command.append("--verbose" if verbose else "--quiet")
     if subprocess.run(command, env=os.environ | variables).returncode:
         raise OmniError(f"pip could not {purpose}; its own message is above")
 
 
 def _soc_of_card() -> str:
-    """The first chip's name, as CMake takes it. CMake's own guess reads one fixed line of npu-smi's table."""
     smi = Smi()
     if chips := smi.chips():
-        return "Ascend" + chips[0].name.removeprefix("Ascend")
+        return soc_name(chips[0])
     raise OmniError(f"the chip is unknown ({smi.failures[0]}): name it, as in --soc Ascend910B3")

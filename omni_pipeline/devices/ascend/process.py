@@ -108,7 +108,6 @@ def _start_torch(logical: int) -> None:
             npu.set_device(0)
             npu.config.allow_internal_format = False
             npu.set_compile_mode(jit_compile=False)  # else every new shape is compiled, for seconds
-            npu.conv.allow_hf32 = False  # the vocoder's phase is a running sum, and needs all of float32
     except Exception as error:  # a wrong CANN or torch shows as any of several kinds
         reason = one_line(str(error).strip().partition("\n")[0])
         raise _missing(f"torch_npu cannot start ({reason})") from error
