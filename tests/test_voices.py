@@ -208,7 +208,7 @@ def test_the_models_are_fetched_once_if_no_folder_has_them(tiny, folder, tmp_pat
     fetched = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(models, "look_up", lambda repo, name, _: RemoteFile(repo, name, 1, ""))
+    monkeypatch.setattr(models, "look_up", lambda source, repo, name, _: RemoteFile(repo, name, 1, ""))
     monkeypatch.setattr(
         models, "fetch", lambda remote, path: fetched.append((remote.name, shutil.copy(folder / path.name, path)))
     )

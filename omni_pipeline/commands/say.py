@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from omni_pipeline import Chat, OmniError, Options, Speech, open_engine
+from omni_pipeline.commands.download import add_source
 from omni_pipeline.commands.options import add_settings, read_settings
 from omni_pipeline.commands.view import notice, progress
 from omni_pipeline.engine.chat import check_reading
@@ -30,6 +31,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--language", choices=("en", "zh"), help="default: zh if the text has a Chinese character")
     cloned = "speak like this clip of 1 to 15 s, or like the accuracy harness's prompt bundle in this folder"
     parser.add_argument("--clone", type=Path, metavar="CLIP|DIR", help=cloned)
+    add_source(parser)
     add_settings(parser)
 
 
@@ -49,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         clip = read_voice(args.clone)
         reference = None if settings.ref_audio else clip
         if not find_models(require_minicpm(settings, "--clone").bundle, settings.voice_models):
-            download_models()
+            download_models(args.source)
     with open_engine(settings.changed({"vision": False}), progress) as engine:
         options = Options(reference=reference, voice=engine.make_voice(args.clone) if args.clone else None)
         rate = engine.describe()["output_rate"]

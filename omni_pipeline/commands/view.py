@@ -41,6 +41,8 @@ def print_engine(engine: Record) -> None:
     facts = "; ".join(f"{name}: {value}" for name, value in engine["facts"].items())
     clear_progress()
     print(one_line(f"engine {engine['engine']}, ready in {engine['load_s']:.1f} s ({facts})"))
+    if engine["facts"].get("reference voice") == "none":
+        print("warning: the prompt has no reference voice; `omni-pipeline download` fetches one, or pass --ref-audio")
     for name, stage in engine["stages"].items():
         pinned = f", CPUs {format_cpus(stage['cpus'])}" if stage["cpus"] else ""
         print(f"  {name:8}{stage['device']}, threads {stage['threads']}{pinned}, queue {stage['queue']}", flush=True)

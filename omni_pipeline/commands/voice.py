@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from omni_pipeline.backends.placing import place
+from omni_pipeline.commands.download import add_source
 from omni_pipeline.commands.options import add_settings, read_settings
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import INPUT_RATE
@@ -26,6 +27,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: CLIP's name with .voice.gguf, here")
     parser.add_argument("--ode-steps", metavar="N", help="the one step count that it will serve (default: the model's)")
     parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
+    add_source(parser)
     add_settings(parser, conversation=False)
 
 
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     bundle.check_flow()
     steps = settings.ode_steps or bundle.ode_steps
     threads = place(settings, ["flow"])["flow"].threads
-    models = find_models(bundle, settings.voice_models) or download_models()
+    models = find_models(bundle, settings.voice_models) or download_models(args.source)
     with replacing(output) as partial:
         make_voice(partial, bundle, models, clip, steps, threads)
         _refuse_to_replace(output, args.force)  # another command may have been quicker

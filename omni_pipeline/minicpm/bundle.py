@@ -22,6 +22,7 @@ FILES = {
     "prompt_cache": "token2wav-gguf/prompt_cache.gguf",
 }
 TOKENIZER_CONFIG = "tokenizer_config.json"
+REFERENCE_VOICE = "assets/HT_ref_audio.wav"  # the makers' default, from their PyTorch release
 WEIGHTS_KEY = "omni_pipeline.weights"  # a label that `synth` puts in its files, and reports repeat
 
 MEL_BINS = 80

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import ClassVar
 
 from omni_pipeline.backends import backend_of, open_backend
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening
 from omni_pipeline.media.recording import read_voice
-from omni_pipeline.minicpm.bundle import TOKENIZER_CONFIG, WEIGHTS_KEY, Bundle
+from omni_pipeline.minicpm.bundle import REFERENCE_VOICE, TOKENIZER_CONFIG, WEIGHTS_KEY, Bundle
 from omni_pipeline.minicpm.input_stages import ApmModule, VpmModule
 from omni_pipeline.minicpm.interfaces import Backend
 from omni_pipeline.minicpm.llm_stages import LlmModule
@@ -50,6 +51,14 @@ class Minicpm(Model):
         super().__init__(settings)
         self.bundle = bundle
 
+    @cached_property
+    def reference_voice(self) -> Path | None:
+        """The voice in the prompt of a conversation that brings none."""
+        if self.settings.ref_audio:
+            return self.settings.ref_audio
+        default = self.bundle.folder / REFERENCE_VOICE
+        return default if default.exists() else None
+
     def check(self) -> None:
         speech = any(stage in SPEECH_STAGES for stage in self.stages)
         self.bundle.check(vision="vpm" in self.stages, speech=speech, ode_steps=self.settings.ode_steps)
@@ -67,7 +76,7 @@ class Minicpm(Model):
     def recipe(self) -> Recipe:
         settings = self.settings
         self.check()
-        reference = read_voice(settings.ref_audio) if settings.ref_audio else None
+        reference = read_voice(self.reference_voice) if self.reference_voice else None
         voices = VoiceStore(self.bundle, settings)
         nodes = self._wire({stage: self.loader(stage) for stage in self.stages})
 
@@ -103,7 +112,7 @@ class Minicpm(Model):
             "model": str(bundle.llm_path),
             "llm size": describe_size(bundle.llm, settings),
             "weights": str(bundle.llm.meta.get(WEIGHTS_KEY, "as given")),
-            "reference voice": str(settings.ref_audio or "none"),
+            "reference voice": str(self.reference_voice or "none"),
         }
         if settings.voice:
             facts["voice"] = str(settings.voice)

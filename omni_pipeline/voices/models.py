@@ -14,7 +14,8 @@ from omni_pipeline.events import Floats
 from omni_pipeline.minicpm.bundle import END_CODE, Bundle
 from omni_pipeline.voices.features import speaker_features, tokenizer_features
 from omni_pipeline.weights.cache import cache_folder
-from omni_pipeline.weights.hub import fetch, look_up, require_space
+from omni_pipeline.weights.hub import fetch, require_space
+from omni_pipeline.weights.sources import PYTORCH_RELEASE, look_up
 
 TOKENIZER = "speech_tokenizer_v2_25hz.onnx"
 SPEAKER = "campplus.onnx"
@@ -22,8 +23,7 @@ MODELS = TOKENIZER, SPEAKER
 MODELS_NEEDED = (
     f"takes {TOKENIZER} and {SPEAKER}: `omni-pipeline voice` fetches them, or --voice-models names their folder"
 )
-_REPO = "openbmb/MiniCPM-o-4_5"
-_IN_REPO = "assets/token2wav"
+MODELS_FOLDER = "assets/token2wav"  # in the makers' PyTorch release, and beside a model that `download` fetched
 
 _log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ _log = logging.getLogger(__name__)
 def find_models(bundle: Bundle, chosen: Path | None) -> Path | None:
     """The folder that holds both. A `chosen` one must, and may be the top of the makers' PyTorch release."""
     if chosen:
-        folders = [chosen, chosen / _IN_REPO]
+        folders = [chosen, chosen / MODELS_FOLDER]
     else:
-        folders = [bundle.folder / _IN_REPO, bundle.folder / "token2wav-gguf", _download_folder()]
+        folders = [bundle.folder / MODELS_FOLDER, bundle.folder / "token2wav-gguf", _download_folder()]
     for folder in folders:
         if not _lacking(folder):
             return folder
@@ -42,10 +42,10 @@ def find_models(bundle: Bundle, chosen: Path | None) -> Path | None:
     return None
 
 
-def download_models() -> Path:
+def download_models(source: str) -> Path:
     folder = _download_folder()
-    advice = f"set HF_ENDPOINT to a mirror, or put {' and '.join(MODELS)} in a folder and pass --voice-models"
-    remotes = {folder / name: look_up(_REPO, f"{_IN_REPO}/{name}", advice) for name in MODELS}
+    advice = f"put {' and '.join(MODELS)} in a folder and pass --voice-models"
+    remotes = {folder / name: look_up(source, PYTORCH_RELEASE, f"{MODELS_FOLDER}/{name}", advice) for name in MODELS}
     require_space(folder, sum(remote.size for path, remote in remotes.items() if not path.exists()))
     for path, remote in remotes.items():
         _log.info("downloading %s of %s (%.1f MB)", remote.name, remote.repo, remote.size / 1e6)

@@ -1,8 +1,9 @@
-"""Files from Hugging Face. HF_ENDPOINT, HF_TOKEN and the client's other variables apply."""
+"""Checked downloads that resume, from Hugging Face. HF_ENDPOINT, HF_TOKEN and the client's other variables apply."""
 
 from __future__ import annotations
 
 import errno
+import glob
 import hashlib
 import logging
 import shutil
@@ -19,6 +20,7 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.weights.cache import exclusively
 
 _ADVICE = "check the name and the network, or set HF_ENDPOINT to a mirror"
+_CLIENTS = ("huggingface_hub", "modelscope_hub")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -33,6 +35,21 @@ class RemoteFile:
         """Where a download grows. It is named after the content, so that it never continues another version."""
         return path.with_name(f"{path.name}.{hashlib.sha256(self.etag.encode()).hexdigest()[:12]}.partial")
 
+    def received(self, path: Path) -> int:
+        """The bytes that an earlier attempt left."""
+        partial = self.partial(path)
+        return partial.stat().st_size if partial.exists() else 0
+
+    def receive(self, path: Path) -> Path:
+        """Continue an earlier attempt, which `hf_hub_download` cannot. It gives the whole file, unchecked."""
+        partial = self.partial(path)
+        with partial.open("ab") as file:
+            if file.tell() < self.size:
+                url = huggingface_hub.hf_hub_url(self.repo, self.name)
+                sizes = {"resume_size": file.tell(), "expected_size": self.size}
+                http_get(url, file, headers=build_hf_headers(), displayed_filename=path.name, **sizes)  # type: ignore[arg-type]
+        return partial
+
     def matches(self, path: Path) -> bool:
         if not path.exists() or path.stat().st_size != self.size:
             return False
@@ -45,10 +62,10 @@ class RemoteFile:
 
 @contextmanager
 def reaching(repo: str, name: str, advice: str) -> Iterator[None]:
-    """Turn the client's retry logs and its many kinds of error into one line."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """Turn a client's retry logs and its many kinds of error into one line."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _CLIENTS)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         yield
     except OmniError:
@@ -62,7 +79,8 @@ def reaching(repo: str, name: str, advice: str) -> Iterator[None]:
         reason = f"HTTP {status}" if status else f"{type(cause).__name__}: {first_line}"
         raise OmniError(f"cannot fetch {name} of {repo} ({reason[:120]}); {advice}") from error
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def look_up(repo: str, name: str, advice: str = _ADVICE) -> RemoteFile:
@@ -74,21 +92,28 @@ def look_up(repo: str, name: str, advice: str = _ADVICE) -> RemoteFile:
 
 
 def fetch(remote: RemoteFile, path: Path) -> None:
-    """Continue an earlier attempt, which `hf_hub_download` cannot, and check the result before naming it."""
-    partial = remote.partial(path)
+    """Download it, and check it before it takes its name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with exclusively(path.parent / ".download.lock", path):
-        if not partial.exists() and remote.matches(path):  # another process was quicker
+        if not remote.partial(path).exists() and remote.matches(path):  # another process was quicker
             return
-        with reaching(remote.repo, remote.name, "run the command again to resume"), partial.open("ab") as file:
-            if file.tell() < remote.size:
-                url = huggingface_hub.hf_hub_url(remote.repo, remote.name)
-                sizes = {"resume_size": file.tell(), "expected_size": remote.size}
-                http_get(url, file, headers=build_hf_headers(), displayed_filename=path.name, **sizes)  # type: ignore[arg-type]
-        if not remote.matches(partial):
-            partial.unlink()
+        with reaching(remote.repo, remote.name, "run the command again to resume"):
+            whole = remote.receive(path)
+        is_right = remote.matches(whole)
+        if is_right:
+            whole.replace(path)
+        _remove_partials(path)
+        if not is_right:
             raise OmniError(f"{path}: the download does not match the hub's checksum; run the command again")
-        partial.replace(path)
+
+
+def _remove_partials(path: Path) -> None:
+    """Those of other versions and other hubs too, which nothing would ever continue."""
+    for leftover in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.partial*"):
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()
 
 
 def require_space(folder: Path, size: int) -> None:

@@ -10,6 +10,7 @@ from omni_pipeline.backends import backend_of, check_llm
 from omni_pipeline.commands.doctor.finding import Finding, error, ok, warning
 from omni_pipeline.devices.ggml import offloaded
 from omni_pipeline.errors import OmniError
+from omni_pipeline.media.recording import read_voice
 from omni_pipeline.recipes.memory import WORKING_BYTES, free_bytes, llm_of, seat_bytes, seats_that_fit, weight_bytes
 from omni_pipeline.recipes.minicpm import Minicpm
 from omni_pipeline.recipes.model import Model
@@ -34,6 +35,17 @@ def check_model(model: Model, devices: Mapping[str, str]) -> Finding:
     if isinstance(model, TextModel):
         return ok("model", f"{llm.path} ({kinds}) is whole, and is a text-only model")
     return ok("model", f"{llm.path} ({kinds}) and the files beside it are whole, and match")
+
+
+def check_reference(model: Minicpm) -> Finding:
+    mend = "`omni-pipeline download` fetches the makers' own, and --ref-audio names another"
+    if model.reference_voice is None:
+        return warning("reference", "the prompt has no reference voice, and the makers always give one", mend)
+    try:
+        read_voice(model.reference_voice)
+    except OmniError as fault:
+        return error("reference", str(fault), mend)
+    return ok("reference", f"the voice in the prompt is {model.reference_voice}")
 
 
 def model_fault(fault: OmniError) -> Finding:

@@ -50,6 +50,8 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
 
     about_model = capacity.model_fault(fault) if fault else capacity.check_model(model, devices)
     yield about_model
+    if about_model.level == "ok" and isinstance(model, Minicpm):
+        yield capacity.check_reference(model)
     yield _check_numa(settings, devices, sysfs)
     yield from capacity.check_memory(model if about_model.level == "ok" else None, devices, sysfs)
 
