@@ -6,10 +6,14 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from fake_tools import kunpeng
+from helpers import ROOT
 
 from omni_pipeline.commands import doctor as command
+from omni_pipeline.commands import verify
 from omni_pipeline.commands.doctor import software
+from omni_pipeline.conformance.probes import probe
 from omni_pipeline.conformance.trials import worst_error
 from omni_pipeline.devices.ascend import smi, toolkit
 from omni_pipeline.minicpm.bundle import FILES
@@ -157,19 +161,21 @@ def test_memory_that_is_too_small_is_found(doctor, fake_smi, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cann", "torch", "torch_npu", "level", "mend"),
+    ("cann", "version", "torch_npu", "level", "mend"),
     [
         ("9.1.0-beta.3", "2.12.0+cpu", "2.12.0", "ok", None),
         ("9.1.0", "2.12.0", "2.12.0.post2", "ok", None),
         ("8.3.RC1.alpha003", "2.7.1", "2.7.1", "ok", None),
+        ("8.5.2", "2.9.0", "2.9.0", "ok", None),
+        ("8.3.RC2", "2.9.0", "2.9.0", "warning", "torch-npu==2.8.0"),
         ("9.1.1", "2.12.0", "2.12.0", "warning", "torch-npu==2.12.0.post2"),
         ("8.5.0", "2.13.0", "2.9.0", "error", "torch-npu==2.9.0, on the CPU build of torch==2.9.0"),
         ("9.0.0", "2.9.0", None, "error", "torch-npu==2.9.0.post2"),
         ("10.0.0", "2.14.0", "2.14.0", "warning", "that the vendor lists"),
     ],
 )
-def test_the_torch_pair(cann, torch, torch_npu, level, mend):
-    finding = software.check_pair(cann, torch, torch_npu)
+def test_the_torch_pair(cann, version, torch_npu, level, mend):
+    finding = software.check_pair(cann, version, torch_npu)
     assert finding.level == level
     assert mend is None or mend in finding.mend
 
@@ -218,6 +224,45 @@ def test_verify_does_not_pass_for_want_of_a_device(refused, tiny):
     assert "found no device" in refused("verify", "-m", tiny)
     assert "nothing was compared" in refused("verify", "-m", tiny, "--device", "cpu")
     assert "device npu:99" in refused("verify", "-m", tiny, "--device", "npu:99")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "error", "row"),
+    [
+        ((), 0.057, "0.05 .* WRONG"),
+        (("--llm-quant", "int4"), 0.057, "0.2 .* ok"),
+        (("--llm-quant", "int4"), 0.9, "0.2 .* WRONG"),
+    ],
+)
+def test_the_limit_allows_for_rounded_activations_and_not_for_a_wrong_kernel(cli, tiny, monkeypatch, words, error, row):
+    """0.057 is what the CPU's own rounding makes of Q4_K_M."""
+
+    def on_a_card(model, stage, inputs):
+        outputs = probe(model, stage, inputs)
+        if model.settings.micro_batch == 128:
+            outputs["hidden"] = outputs["hidden"] * (1 + error)
+        return outputs
+
+    monkeypatch.setattr(verify, "probe", on_a_card)
+    code, out, _ = cli("verify", "-m", tiny, "--device", "cpu", "--set", "micro_batch=128", "--only", "llm", *words)
+    assert re.search(rf"^llm +cpu +[0-9.]+ +{row}$", out, re.M), out
+    assert code == row.endswith("WRONG")
+
+
+@pytest.mark.slow
+def test_a_vocoder_that_a_cards_config_leaves_on_the_cpu_is_held_to_another_library(cli, tiny):
+    code, out, _ = cli("verify", "-m", tiny, "--config", ROOT / "configs/910b.toml", "--only", "vocoder")
+    (error,) = re.findall(r"^vocoder +cpu +([0-9.]+) .* ok$", out, re.M)
+    assert (code, float(error) < 0.005) == (0, True)
+    assert "all 1 agree" in out
+
+
+def test_a_torch_that_is_too_new_for_the_driver_is_named(refused, fake_tool, tiny, monkeypatch):
+    fake_tool("nvidia-smi", '#!/bin/sh\ncase $1 in *compute_cap) exit 2 ;; *) echo "Tesla T4, 535.104.05" ;; esac')
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    line = refused("verify", "-m", tiny, "--device", "cuda")
+    assert "this torch is for CUDA 13.0, and driver 535.104.05 runs only CUDA 12" in line
 
 
 def test_one_wrong_row_or_value_is_the_error():

@@ -40,20 +40,23 @@ def run(args: argparse.Namespace) -> int:
     compared = [name for name in modules if devices[name] != "cpu" or _differs(settings, name)]
     if settings.device == "auto" and set(devices.values()) == {"cpu"}:
         raise OmniError("verify found no device to compare with the CPU; `omni-pipeline doctor` says why")
-    if not compared:
-        raise OmniError(f"nothing was compared: {_SAME}; name a device, or a setting such as fixed_shapes=true")
     on_cpu = Settings().model_dump(include=_PLAIN) | {f"stages.{name}.device": "cpu" for name in modules}
-    plain = probed_model(settings.changed(on_cpu), modules, "verify")
+    references = dict.fromkeys(compared, probed_model(settings.changed(on_cpu), modules, "verify"))
+    if "vocoder" in modules and "vocoder" not in compared and _is_beside_a_card(settings):
+        # It runs on onnxruntime. Fixed shapes put the other side on torch, which shares no kernel with that.
+        references["vocoder"] = probed_model(settings.changed(on_cpu | {"fixed_shapes": True}), ["vocoder"], "verify")
+    if not references:
+        raise OmniError(f"nothing was compared: {_SAME}; name a device, or a setting such as fixed_shapes=true")
     share_process()
 
     print(f"{'module':9}{'device':8}{'error':>9}{'limit':>7}  {'in':12}{'device s':>9}{'CPU s':>7}", flush=True)
     wrong = []
     for name in modules:
-        if name not in compared:
+        if name not in references:
             print(f"{name:9}{devices[name]:8}{'-':>9}  not compared: {_SAME}", flush=True)
             continue
         for label, inputs in _trials(tried, name).items():
-            agrees, row = _compare(tried, plain, name, inputs)
+            agrees, row = _compare(tried, references[name], name, inputs)
             print(f"{label:9}{devices[name]:8}{row}", flush=True)
             if not agrees:
                 wrong.append(label)
@@ -63,11 +66,16 @@ def run(args: argparse.Namespace) -> int:
             "or stages.NAME.device=cpu"
         )
         raise OmniError(f"{', '.join(wrong)} did not agree with the CPU: {advice}")
-    if left_out := [name for name in modules if name not in compared]:
-        print(f"{', '.join(left_out)} not compared; the other {len(compared)} agree with the CPU")
+    if left_out := [name for name in modules if name not in references]:
+        print(f"{', '.join(left_out)} not compared; the other {len(references)} agree with the CPU")
     else:
         print(f"all {len(modules)} agree with the CPU; the times include loading")
     return 0
+
+
+def _is_beside_a_card(settings: Settings) -> bool:
+    """Whether our own vocoder, if it is on the CPU, serves stages that are not."""
+    return settings.device != "cpu" and backend_of(settings, "vocoder") != "omni"
 
 
 def _differs(settings: Settings, stage: str) -> bool:
