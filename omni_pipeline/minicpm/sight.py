@@ -28,8 +28,11 @@ class Sight:
         self._encoder = encoder
 
     def encode(self, tile: Image.Image) -> Floats:
-        pixels = (np.asarray(tile, np.float32) / 255 - self._mean) / self._deviation
-        return self._encoder.encode(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
+        pixels = np.asarray(tile).transpose(2, 0, 1).astype(np.float32, order="C")  # numpy is slow on a last axis of 3
+        pixels /= 255
+        pixels -= self._mean[:, None, None]
+        pixels /= self._deviation[:, None, None]
+        return self._encoder.encode(pixels)
 
     def tiles(self, picture: Picture, max_slices: int) -> list[Image.Image]:
         """The overview, then the slices row by row."""

@@ -133,4 +133,5 @@ def _compete(one: Placement, other: Placement) -> bool:
 
 def ignored_settings(settings: Settings) -> list[str]:
     """Those that were changed, but mean nothing to `lite`."""
-    return [name for name, _ in flatten(settings.model_dump(exclude_defaults=True)) if name in _MINICPM_ONLY]
+    ignored = _MINICPM_ONLY - {"llm_quant"} if backend_of(settings, "llm") == "torch" else _MINICPM_ONLY
+    return [name for name, _ in flatten(settings.model_dump(exclude_defaults=True)) if name in ignored]
