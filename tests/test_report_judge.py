@@ -77,6 +77,7 @@ FAULTS = [
     # A turn's first and last frames may be of any size.
     ({"timing.tts.3.generated_audio_tokens": 4, "timing.t2w.7.n_samples": 5}, {}),
     ({"log.wav.4.t_poll_ms": 3995, "timing.t2w_dequeue.7.oldest_wait_ms": 999}, {}),
+    ({"log.wav.99": {"src_cnt": 7, "t_poll_ms": 0}}, {}),  # only a frame's first WAV is timed
     ({"log.chunk.1.vision_expected": False, "log.chunk.1.vision_ok": False}, {}),
 ]
 

@@ -122,10 +122,14 @@ def _file_faults(report: Report, log: JudgeLog) -> Iterator[Fault]:
     speaking = [frame for frame in log.chunks if frame.get("mode") == "SPEAK"]
     by_number = {_whole(frame, "cnt"): frame for frame in speaking}
     by_index = {_whole(frame, "chunk_idx"): frame for frame in speaking}
+    first_wavs: dict[int | None, tuple[Record, Record]] = {}
     for wav in log.wavs:
         frame = by_number.get(_whole(wav, "src_cnt")) or by_index.get(_whole(wav, "last_speak_chunk_idx"))
-        if frame and figure(wav, "t_poll_ms") - figure(frame, "t_recv_ms") < _EARLIEST_WAV_MS:
-            yield "NEGATIVE_CAUSAL_LATENCY", _whole(frame, "cnt")
+        if frame:
+            first_wavs.setdefault(_whole(frame, "cnt"), (frame, wav))
+    for number, (frame, wav) in first_wavs.items():
+        if figure(wav, "t_poll_ms") - figure(frame, "t_recv_ms") < _EARLIEST_WAV_MS:
+            yield "NEGATIVE_CAUSAL_LATENCY", number
 
 
 def _queue_faults(report: Report) -> Iterator[Fault]:

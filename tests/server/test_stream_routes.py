@@ -1,12 +1,18 @@
+import asyncio
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 from helpers import REPLY, loud, quiet, write_wav
 from PIL import Image
-from serving import CHAT_REPLY, flag, records, said, until, wavs
+from serving import CHAT_REPLY, PATIENCE_S, flag, records, said, until, wavs
+
+from omni_pipeline import Decision, Speech
+from omni_pipeline.server.live import Update
+from omni_pipeline.server.stream import talk
 
 NO_VOICE = {"voice_clone_prompt": "<|im_start|>system\nBe brief.\n<|audio_start|>"}
 
@@ -148,6 +154,37 @@ def test_break_ends_the_turn_and_writes_the_flag(server):
     assert server.step(2, quiet(1))[-2]["is_listen"]
     until(lambda: not server.metric("omni_queue_items"))
     assert wavs(output) == before
+
+
+def test_the_judges_closing_break_waits_for_speech_only_while_some_is_owed(monkeypatch):
+    monkeypatch.setattr(talk, "_LAST_SPEECH_S", PATIENCE_S)
+
+    async def scene():
+        events, written = asyncio.Queue(), []
+
+        async def updates():
+            while event := await events.get():
+                yield Update(event)
+
+        async def passed(*some):
+            for event in some:
+                events.put_nowait(event)
+            while written[-1:] != [some[-1]]:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.05)
+
+        conversation = talk.Talk(SimpleNamespace(updates=updates, close=lambda: events.put_nowait(None)), None)
+        monkeypatch.setattr(conversation, "_write", lambda update, _: written.append(update.event))
+        await conversation.let_speech_finish()
+        await passed(Decision(frame=1, state="speak", ends_turn=True))
+        waiting = asyncio.create_task(conversation.let_speech_finish())
+        await passed(Speech(frame=1, samples=None, rate=24000, turn=0, final=False))
+        assert not waiting.done()
+        await passed(Speech(frame=1, samples=None, rate=24000, turn=0, final=True))
+        await asyncio.wait_for(waiting, PATIENCE_S / 2)
+        await conversation.close()
+
+    asyncio.run(scene())
 
 
 def test_chat_rounds_keep_their_history_and_have_a_folder_each(server):
