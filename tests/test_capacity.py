@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from helpers import quiet, write_wav
 
 from omni_pipeline import Decision, Interrupted, Settings, Speech
 from omni_pipeline.commands import capacity
@@ -69,6 +70,20 @@ def test_the_answer_is_the_largest_count_with_every_smaller_one(
     assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}title")) == tried
 
 
+def test_every_caller_says_all_of_a_long_input_and_a_silent_model_is_owned_up_to(cli, tiny, tmp_path, monkeypatch):
+    said = []
+
+    def trial(engine, callers, seconds, *_, **__):
+        said.extend([round(10 * float(frame.sound.mean())) for frame in caller] for caller in callers)
+        return Outcome(len(callers), 8, 0, 100, 0, speech_s=0, passed=True)
+
+    monkeypatch.setattr(capacity, "hold_conversations", trial)
+    talk = write_wav(tmp_path / "talk.wav", *(quiet(1) + level / 10 for level in (1, 2, 3, 4)))
+    text = cli("capacity", "-m", tiny, "--no-tts", "--only", 2, "--seconds", 4, "--input", talk)[1]
+    assert said == [[1, 2, 3, 4], [3, 4, 1, 2]]
+    assert "no speech was made" in text
+
+
 @pytest.mark.slow
 def test_real_conversations_with_pictures(cli, tiny, tmp_path):
     assert (
@@ -87,6 +102,8 @@ def test_real_conversations_with_pictures(cli, tiny, tmp_path):
         (["--only", 3, "--conversations", 2], "more than the 2"),
         (["--only", 999], "conversations should be less than or equal to 256"),
         (["--plot", "absent/plot.svg"], "cannot write"),
+        (["--plot", "both", "--json", "both"], "of their own"),
+        (["--config", "my.toml", "--json", "my.toml"], "is an input"),
         (["--input", "absent.wav"], "absent.wav"),
     ],
 )

@@ -1,4 +1,5 @@
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -172,6 +173,9 @@ def test_an_earlier_config_is_kept_with_its_edits(cli, slow_runs, tmp_path):
 
 
 def test_what_cannot_be_tuned_is_refused(refused, trial, tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "pipe")
+    for stream in ("-", tmp_path / "pipe"):
+        assert "must be a plain file" in refused("tune", "--input", stream)
     mine, new = save(tmp_path / "mine.toml", "seed = 1"), tmp_path / "new.toml"
     assert "overwritten" in refused("tune", "-o", mine)
     assert "--repeats" in refused("tune", "-o", new, "--repeats", 1)

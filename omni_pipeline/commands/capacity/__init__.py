@@ -49,17 +49,21 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if 0 in (args.seconds, *(args.only or ())):
         raise OmniError("--seconds and --only take numbers from 1 up")
+    if args.plot and args.json and args.plot.resolve() == args.json.resolve():
+        raise OmniError("--plot and --json each need a file of their own")
     for path in filter(None, (args.plot, args.json)):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise OmniError(f"cannot write {path}: it is a folder, or its own is missing or read-only")
-        if args.input and path.resolve() == args.input.resolve():
-            raise OmniError(f"{path} is the input, and would be overwritten")
+        if path.resolve() in [Path(each).resolve() for each in (args.input, args.config) if each]:
+            raise OmniError(f"{path} is an input, and would be overwritten")
     sound = _one_round(args.input, args.seconds)
     with open_engine(_settings(args), progress) as engine:
         print_engine(engine.describe())
         outcomes = list(_trials(engine, sound, args))
     held = _held(outcomes)
     verdict = _verdict(outcomes, held, args)
+    if not any(outcome.speech_s for outcome in outcomes):
+        verdict += "; no speech was made, so the costly half of a conversation was not measured"
     if (weights := engine.describe()["facts"].get("weights", "as given")) != "as given":
         verdict += f" ({weights} weights)"
     print(verdict)
@@ -109,8 +113,10 @@ def _one_round(path: Path | None, most_seconds: int) -> list[Frame]:
 
 
 def _caller(sound: Sequence[Frame], number: int, count: int, args: argparse.Namespace) -> Iterator[Frame]:
-    """Each begins a little later than the one before, so that their questions are spread over a round."""
-    lead = [Frame(np.zeros(INPUT_RATE, np.float32))] * (number * len(sound) // count)
+    """Each is at another point of the round, so that their questions are spread over it."""
+    offset = number * len(sound) // count
+    # A recording may be as long as the trial, so waiting for its start would leave most callers silent.
+    lead = sound[len(sound) - offset :] if args.input else [Frame(np.zeros(INPUT_RATE, np.float32))] * offset
     picture = np.random.default_rng(number).integers(0, 256, _PICTURE_SHAPE, np.uint8) if args.pictures else None
     for second, frame in enumerate(itertools.islice(itertools.chain(lead, itertools.cycle(sound)), args.seconds)):
         yield frame if picture is None else Frame(frame.sound, (np.roll(picture, second, axis=0),))

@@ -44,6 +44,9 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
     if args.repeats < 2:
         raise OmniError("--repeats should be 2 or more: one run cannot tell a gain from noise")
+    for name in filter(None, (args.input, args.image)):
+        if name == "-" or (Path(name).exists() and not Path(name).is_file()):
+            raise OmniError(f"every run reads {name} anew, so it must be a plain file: save it first")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running trial ends too
     try:
         search = _search(settings, args)
