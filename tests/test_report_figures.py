@@ -161,6 +161,16 @@ def blocked(report):
             "gpu_layers=-1",
         ),
         (changed(own_report(llm=900), {f"{LLM}.threads": 8}), "llm", "llm_quant=int8"),
+        (
+            changed(own_report(llm=900), {f"{LLM}.device": "cuda:0", "omni_pipeline.settings.backend": "torch"}),
+            "llm",
+            "omni-pipeline tune",
+        ),
+        (
+            changed(own_report(llm=900), {f"{LLM}.threads": 8, "omni_pipeline.settings.stages.llm.backend": "torch"}),
+            "llm",
+            "omni-pipeline tune",
+        ),
         (as_lines(own_report(flow=1000)["stage_timing"]), "token2wav", "OMNI_T2W_THREADS"),
         (timings('"llm_prefill_ms": 50', '"llm_prefill_ms": 950'), "llm", "-ngl 99"),
         (peer_report(STATES, decision_ms=1100, speech_ms=1200), "decision", "-ngl 99"),

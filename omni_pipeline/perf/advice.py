@@ -157,7 +157,7 @@ def _has_idle_cpus(analysis: Analysis, name: str) -> bool:
 
 
 def _for_card(report: Report, name: str) -> Step | None:
-    if name not in _LAYERS:
+    if name not in _LAYERS or _is_on_torch(report, name):
         return None
     settings = report.part("settings")
     setting, layers = _LAYERS[name]
@@ -174,6 +174,14 @@ def _at_a_cost(report: Report, name: str) -> Step | None:
     if name == "vpm":
         return _set("max_slices=1" if (settings.get("max_slices") or 1) > 1 else "vision=false", "try_less_vision")
     full_size = "F16" in PurePath(str(report.meta.get("llm_path"))).name and not settings.get("llm_quant")
-    if name == "llm" and full_size and not report.part("stages")[name]["device"].startswith("npu"):
+    on_npu = report.part("stages")[name]["device"].startswith("npu")
+    if name == "llm" and full_size and not on_npu and not _is_on_torch(report, name):
         return _set("llm_quant=int8", "try_quantised")
     return None
+
+
+def _is_on_torch(report: Report, name: str) -> bool:
+    """That backend has none of llama.cpp's settings: it ignores flash attention, and refuses to quantise."""
+    settings = report.part("settings")
+    own = (settings.get("stages") or {}).get(name) or {}
+    return (own.get("backend") or settings.get("backend")) == "torch"

@@ -155,6 +155,9 @@ def _check_own(own: Record) -> None:
             _get(stage, key, (kind,), required=True)
         _get(stage, "cpus", (list,))
     _get(own.get("settings") or {}, "sampling", (dict,))
+    chosen = _get(own.get("settings") or {}, "stages", (dict,)) or {}
+    for name in chosen:
+        _get(chosen, name, (dict,))
     for key in ("cpus", "cpu_quota"):
         _get(own.get("host") or {}, key, (int,))
     for key in ("force_listen_count", "gpu_layers", "tts_gpu_layers", "max_slices"):
