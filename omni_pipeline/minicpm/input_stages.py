@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL.Image import Image
 
 from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.inputs import Clip, Opening, Request, Step, Still
+from omni_pipeline.llm.embedding_cache import EmbeddingCache, content_key
 from omni_pipeline.llm.history import check_fit
 from omni_pipeline.llm.sampling import finite
 from omni_pipeline.minicpm.bundle import Bundle
@@ -30,7 +31,10 @@ class Sounds:
 
 
 class VpmModule(Module):
-    def __init__(self, backend: Backend, bundle: Bundle, placement: Placement) -> None:
+    def __init__(
+        self, backend: Backend, bundle: Bundle, placement: Placement, cache: EmbeddingCache | None = None
+    ) -> None:
+        self._cache = cache or EmbeddingCache()
         self._encoder = backend.vision(bundle, placement)
         self.sight = Sight(bundle["vision"], self._encoder)
 
@@ -40,33 +44,51 @@ class VpmModule(Module):
         self.sight.encode(tile.crop((0, 0, 4 * self.sight.patch, 4 * self.sight.patch)))
 
     def new_stage(self, opening: Opening, seat: int) -> Stage:
-        return VpmStage(self.sight)
+        return VpmStage(self.sight, self._cache)
 
     def close(self) -> None:
         close_network(self._encoder)
 
 
 class VpmStage(Stage):
-    def __init__(self, sight: Sight) -> None:
+    def __init__(self, sight: Sight, cache: EmbeddingCache) -> None:
         self._sight = sight
+        self._cache = cache
 
     def process(self, item: Opening | Step | Request) -> Iterator[object]:
         seen = []
         for still in self._stills(item):
+            # A duplex frame is always encoded: its time must be that of live video, even where a test input repeats.
+            encoded = self._encode_once(still) if isinstance(item, Request) else self._encode(still)
             tiles = []
-            for tile in self._sight.tiles(still.picture, still.max_slices):
-                tiles.append(finite(self._sight.encode(tile), "the VPM's output"))
+            for embeddings in encoded:
+                tiles.append(embeddings)
                 yield Lap("tile")
             columns, _ = self._sight.grid(still.picture, still.max_slices)
             seen.append(Seen(tiles, columns))
         yield seen
 
     def count_positions(self, item: Step | Request, before: int) -> int:
-        tiles = 0
-        for still in self._stills(item):
-            slices = math.prod(self._sight.grid(still.picture, still.max_slices))
-            tiles += 1 if slices == 1 else 1 + slices
+        tiles = sum(self._sight.count_tiles(still.picture, still.max_slices) for still in self._stills(item))
         return before + tiles * (self._sight.queries + 2)  # each stands between two marks
+
+    def _encode(self, still: Still) -> Iterator[Floats]:
+        return map(self._encode_tile, self._sight.tiles(still.picture, still.max_slices))
+
+    def _encode_once(self, still: Still) -> Iterator[Floats]:
+        """Each tile is looked up in its turn, since another chat may be at work on the same picture."""
+        picture_key = content_key(still.picture), self._sight.grid(still.picture, still.max_slices)
+        tiles: list[Image] = []
+        for index in range(self._sight.count_tiles(still.picture, still.max_slices)):
+            embeddings = self._cache.get((picture_key, index))
+            if embeddings is None:
+                tiles = tiles or self._sight.tiles(still.picture, still.max_slices)
+                embeddings = self._encode_tile(tiles[index])
+                self._cache.put((picture_key, index), embeddings)
+            yield embeddings
+
+    def _encode_tile(self, tile: Image) -> Floats:
+        return finite(self._sight.encode(tile), "the VPM's output")
 
     def _stills(self, item: Opening | Step | Request) -> list[Still]:
         if isinstance(item, Opening):
@@ -79,7 +101,10 @@ class VpmStage(Stage):
 
 
 class ApmModule(Module):
-    def __init__(self, backend: Backend, bundle: Bundle, placement: Placement) -> None:
+    def __init__(
+        self, backend: Backend, bundle: Bundle, placement: Placement, cache: EmbeddingCache | None = None
+    ) -> None:
+        self._cache = cache or EmbeddingCache()
         self._file = bundle["audio"]
         self._encoder = backend.audio(bundle, placement)
         self._references: dict[bytes, Floats] = {}
@@ -94,17 +119,18 @@ class ApmModule(Module):
         alone(hearing.clip(np.zeros(INPUT_RATE // 5, np.float32)))  # a reference voice and a chat take this path
 
     def new_stage(self, opening: Opening, seat: int) -> Stage:
-        return ApmStage(self.hearing(seat), self._references)
+        return ApmStage(self.hearing(seat), self._references, self._cache)
 
     def close(self) -> None:
         close_network(self._encoder)
 
 
 class ApmStage(Stage):
-    def __init__(self, hearing: Hearing, references: dict[bytes, Floats]) -> None:
+    def __init__(self, hearing: Hearing, references: dict[bytes, Floats], cache: EmbeddingCache) -> None:
         """`references` has the last reference voice's embeddings, by its samples: most conversations share it."""
         self._hearing = hearing
         self._references = references
+        self._cache = cache
 
     def process(self, item: Opening | Step | Request) -> Iterator[object]:
         if isinstance(item, Step):
@@ -156,5 +182,10 @@ class ApmStage(Stage):
         return np.split(embeddings, ends[:-1] // EMBEDDING_SAMPLES)
 
     def _clip(self, samples: Floats) -> Computing[Floats]:
-        _, embeddings = yield from self._hearing.clip(samples.astype(np.float32))
-        return finite(embeddings, "the APM's output")
+        samples = samples.astype(np.float32)
+        key = content_key(samples)
+        if (kept := self._cache.get(key)) is not None:
+            return kept
+        _, embeddings = yield from self._hearing.clip(samples)
+        self._cache.put(key, finite(embeddings, "the APM's output"))
+        return embeddings

@@ -46,6 +46,10 @@ class Sight:
             tiles += [whole.crop((x, y, x + width, y + height)) for x, y in corners]
         return tiles
 
+    def count_tiles(self, picture: Picture, max_slices: int) -> int:
+        slices = math.prod(self.grid(picture, max_slices))
+        return 1 if slices == 1 else 1 + slices
+
     def _fit(self, width: float, height: float) -> tuple[int, int]:
         """About side x side pixels in whole patches, at the same aspect ratio."""
         ratio = width / height

@@ -12,6 +12,7 @@ from typing import ClassVar
 from omni_pipeline.backends import backend_of, open_backend
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.inputs import Opening
+from omni_pipeline.llm.embedding_cache import EmbeddingCache
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.minicpm.bundle import REFERENCE_VOICE, TOKENIZER_CONFIG, WEIGHTS_KEY, Bundle
 from omni_pipeline.minicpm.input_stages import ApmModule, VpmModule
@@ -26,9 +27,8 @@ from omni_pipeline.runtime.stage import Module
 from omni_pipeline.settings import Settings
 from omni_pipeline.voices.store import VoiceStore
 
+_ENCODERS: dict[str, type[VpmModule | ApmModule]] = {"vpm": VpmModule, "apm": ApmModule}
 _MODULES: dict[str, Callable[[Backend, Bundle, Placement], Module]] = {
-    "vpm": VpmModule,
-    "apm": ApmModule,
     "llm": LlmModule,
     "tts": TtsModule,
     "flow": FlowModule,
@@ -67,7 +67,13 @@ class Minicpm(Model):
         """What loads one stage's module, on the calling thread."""
         if stage == "llm":
             self.bundle.llm = llm_to_load(self.bundle.llm, self.settings, self.placements["llm"])
+        if stage in _ENCODERS:
+            return partial(_ENCODERS[stage], self._backend, self.bundle, cache=self._embeddings)
         return partial(_MODULES[stage], self._backend, self.bundle)
+
+    @cached_property
+    def _embeddings(self) -> EmbeddingCache:
+        return EmbeddingCache(self.settings.media_cache_mb * 10**6)
 
     @cached_property
     def _backend(self) -> Backend:

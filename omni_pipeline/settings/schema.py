@@ -142,6 +142,7 @@ class Settings(_Group):
     max_slices: Int = Field(default=1, ge=1, le=9)
     step_size: Int = Field(default=10, ge=1, le=256)
     prompt_chunk: Int = Field(default=256, ge=1, le=65536)
+    media_cache_mb: Int = Field(default=512, ge=0, le=1_000_000)  # for the embeddings of chats' pictures and clips
     ode_steps: Int | None = Field(default=None, ge=1, le=100)
     sampling: Sampling = Sampling()
 
