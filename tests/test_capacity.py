@@ -127,3 +127,12 @@ def test_seats_fit_in_what_the_weights_leave(cli, tiny, monkeypatch):
     )
     monkeypatch.setattr(memory, "free_bytes", lambda *_: weights + memory.WORKING_BYTES + 6 * seat - 1)
     assert "and 5 fit" in cli("doctor", "-m", tiny, "--device", "cpu")[1]
+
+
+@pytest.mark.parametrize(("limit", "held"), [("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")])
+def test_what_a_container_holds_already_is_not_free(tmp_path, limit, held):
+    path = tmp_path / "fs/cgroup" / limit
+    path.parent.mkdir(parents=True)
+    path.write_text("10000\n")
+    path.with_name("memory.stat").write_text(f"file 2000\n{held} 7000\n")
+    assert memory.free_bytes("cpu", tmp_path) == 3000

@@ -27,6 +27,7 @@ from omni_pipeline.weights.model_file import ModelFile
 Devices = Mapping[str, str]  # each stage's; by default where the model is placed
 
 WORKING_BYTES = 2_000_000_000  # an allowance for the libraries and their buffers
+_CGROUP_FILES = {"memory.max": "anon", "memory/memory.limit_in_bytes": "total_rss"}  # the limit, and its statistic
 _FILES = {
     "vpm": ("vision",),
     "apm": ("audio",),
@@ -96,9 +97,10 @@ def free_bytes(device: str, sysfs: Path = SYSFS) -> int | None:
     """None if the driver does not say."""
     if device == "cpu":
         free = psutil.virtual_memory().available
-        for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        for name, held in _CGROUP_FILES.items():
+            limit = sysfs / "fs/cgroup" / name
             with suppress(OSError, ValueError):
-                free = min(free, int((sysfs / "fs/cgroup" / limit).read_text()))
+                free = min(free, max(int(limit.read_text()) - _held_bytes(limit.with_name("memory.stat"), held), 0))
         return free
     card = find_card(device, sysfs)
     usage = card.usage() if card else {}
@@ -117,6 +119,13 @@ def seats_that_fit(model: Model, devices: Devices | None = None, sysfs: Path = S
             return None
         counts.append(max(free - weights[device] - WORKING_BYTES, 0) // max(size, 1))
     return min(counts)
+
+
+def _held_bytes(statistics: Path, key: str) -> int:
+    """What the container's processes hold already. Its page cache gives way, and so does not count."""
+    with suppress(OSError, ValueError, KeyError):
+        return int(dict(line.split() for line in statistics.read_text().splitlines())[key])
+    return 0
 
 
 def _lite_llms(settings: Settings) -> int:
