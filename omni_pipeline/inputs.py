@@ -95,6 +95,7 @@ class Request:
     thinking_budget: int | None = None
     form: Form = Form()
     calls: Mapping[int, Sequence[ToolCall]] = field(default_factory=dict)  # by their message's place
+    forget: bool = False  # the earlier rounds leave the history first
     reading: Reading | None = None  # in place of messages and a reply; it does not join the history
 
     def parts(self) -> Iterator[Part]:

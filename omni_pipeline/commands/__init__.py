@@ -22,6 +22,7 @@ COMMANDS = {
     "serve": "be the backend of the official Demo, and serve a page to talk to",
     "say": "read a text aloud, into a WAV file",
     "analyze": "say where a run's time went, or compare runs",
+    "evaluate": "score the challenge's accuracy suites, or stand in for its harness's programs",
     "tune": "search queue depths, threads and placement on this host, and write a config",
     "capacity": "find how many conversations this host holds in real time",
     "doctor": "check the devices, the libraries, the model files and the memory",

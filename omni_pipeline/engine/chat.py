@@ -37,10 +37,12 @@ class Chat(Session):
         tool_choice: str | Tool = "auto",
         parallel_calls: bool = True,
         json_schema: Mapping[str, Any] | None = None,
+        forget: bool = False,
     ) -> int:
         """Add the messages to the history, and return the turn of the reply, which comes through `events`.
 
-        `max_tokens` counts thoughts too; without it the reply may fill the context.
+        `max_tokens` counts thoughts too; without it the reply may fill the context. With `forget`, the earlier
+        rounds leave the history first.
         """
         if not isinstance(messages, Sequence) or not messages or not all(isinstance(m, Message) for m in messages):
             raise OmniError("a request needs a list of one or more messages")
@@ -64,6 +66,7 @@ class Chat(Session):
             thinking_budget=thinking_budget,
             form=form,
             calls={place: tuple(message.calls) for place, message in enumerate(messages)},
+            forget=forget,
         )
         self._run.push(request, request.turn + 1)
         return request.turn
@@ -136,13 +139,17 @@ class Chat(Session):
             raise OmniError("a message's sound holds no samples")
 
 
+def language_of(text: str) -> Language:
+    return "zh" if _CHINESE.search(text) else "en"
+
+
 def check_reading(text: str, language: Language | None) -> Reading:
     if not isinstance(text, str) or not any(character.isalnum() for character in text):
         raise OmniError("there is nothing to say: the text should be a string with a letter or a digit in it")
     if found := _NOT_TEXT.search(text):
         raise OmniError(f"the text to say holds U+{ord(found[0]):04X}, which is no character; is it in UTF-8?")
     if language is None:
-        language = "zh" if _CHINESE.search(text) else "en"
+        language = language_of(text)
     if language not in ("en", "zh"):
         raise OmniError(f"language should be en or zh, not {language!r}")
     return Reading(text.strip(), language)

@@ -76,6 +76,8 @@ class History:
         capacity = self._cache.capacity
         characters = sum(len(piece) for entry in entries for piece in entry.joined() if isinstance(piece, str))
         check_fit(characters // _LONGEST_TOKEN, capacity)
+        if request.forget:
+            self.rounds.clear()
         if entries[0].role == "system":
             self._system = [entries.pop(0)]
         self.rounds.append(entries)

@@ -14,7 +14,7 @@ from omni_pipeline.media.framing import check_sound
 from omni_pipeline.media.recording import read_voice
 from omni_pipeline.media.source import Source
 from omni_pipeline.minicpm.bundle import Bundle
-from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, OUTPUT_RATE, SILENCE_CODE
+from omni_pipeline.minicpm.token2wav import LOOK_AHEAD, OUTPUT_RATE, SILENCE_CODE, WINDOW_CODES, mel_frames
 from omni_pipeline.minicpm.voice_file import Voice, voice_shapes, write_voice
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.voices.features import flow_mel
@@ -37,6 +37,14 @@ def clip_problem(samples: Floats) -> str | None:
 def make_voice(path: Path, bundle: Bundle, models: Path, clip: tuple[Floats, Floats], steps: int, threads: int) -> None:
     """Write a voice file at `path`. `clip` is the same sound at 16 and at 24 kHz."""
     write_voice(path, bundle, steps, run_flow(bundle, analyse_clip(bundle, models, clip, threads), steps, threads))
+
+
+def make_blank_voice(path: Path, bundle: Bundle, steps: int, threads: int) -> None:
+    """A second of nothing. It lets an engine start at any number of steps, for chats that bring their own voices."""
+    speaker = np.ones(_speaker_size(bundle), np.float32)
+    mel = flow_mel(np.zeros(OUTPUT_RATE, np.float32), mel_frames(WINDOW_CODES, final=False))
+    prompt = PromptBundle([SILENCE_CODE] * WINDOW_CODES, speaker, mel)
+    write_voice(path, bundle, steps, run_flow(bundle, prompt, steps, threads))
 
 
 def read_source(source: Floats | Path, bundle: Bundle, models: Path | None, threads: int) -> PromptBundle:
