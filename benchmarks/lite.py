@@ -5,43 +5,97 @@ from __future__ import annotations
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from harness import Figures, interleave, run_duplex
+import av
+import numpy as np
+import soxr
+from harness import RATE, Figures, interleave, run_duplex, write_wav
+from PIL import Image, ImageDraw
 
+from omni_pipeline.events import Floats
+from omni_pipeline.lite.espeak import phonemes
+from omni_pipeline.lite.models import find_models, read_json
+from omni_pipeline.lite.piper import PiperFlow, PiperVocoder
 from omni_pipeline.perf.analysis import analyse
 from omni_pipeline.perf.reading import read_report
+
+QUESTION = "Please look at this and tell me, what colour is the shape that you see?"  # about three seconds
+_VIDEO_S = 6
+
+
+def speaker() -> Callable[[str], Floats]:
+    """Speaks a text in `lite`'s own voice, at 16 kHz."""
+    models = find_models(vision=False)
+    rate = read_json(models["voice_config"])["audio"]["sample_rate"]
+    flow, vocoder = PiperFlow(models, 1, np.random.default_rng(0)), PiperVocoder(models, 1)
+    return lambda text: soxr.resample(vocoder(flow(phonemes(text, "en"), np.random.default_rng(0))), rate, RATE)
+
+
+def disc(left: int) -> Image.Image:
+    image = Image.new("RGB", (640, 480), "white")
+    ImageDraw.Draw(image).ellipse((left, 120, left + 240, 360), fill="red")
+    return image
+
+
+def write_moving_disc(path: Path, sound: Floats) -> str:
+    with av.open(str(path), "w") as file:
+        video = file.add_stream("mpeg4", rate=1, width=640, height=480)
+        audio = file.add_stream("aac", rate=RATE, layout="mono")
+        for second in range(_VIDEO_S):
+            file.mux(video.encode(av.VideoFrame.from_ndarray(np.asarray(disc(60 * second)))))
+        samples = av.AudioFrame.from_ndarray(sound[None], "flt", "mono")
+        samples.rate = RATE
+        file.mux([*video.encode(), *audio.encode(samples), *audio.encode()])
+    return str(path)
 
 
 def measure(*flags: str) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         run_duplex([sys.executable, "-m", "omni_pipeline.duplex", *flags], Path(folder))
         run = analyse(read_report(Path(folder)))
+        print(Path(folder, "transcript.txt").read_text(), file=sys.stderr)
     if not run.playback or run.compute_rtf is None:
         sys.exit(f"{run.report.part('input')['name']} got no spoken answer")
-    return {
+    figures = {
         "first audio, worst turn, ms": max(turn.first_audio_ms or 0 for turn in run.turns),
         "compute RTF": run.compute_rtf,
         "playback gaps": run.playback.gaps,
         "peak memory, MB": run.report.own["peak_memory_mb"],
     }
+    if run.report.interruptions:
+        figures["first cut, ms into the run"] = run.report.interruptions[0].time
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recordings", type=Path, nargs="*", help="run in turn with the built-in question")
+    parser.add_argument("recordings", type=Path, nargs="*", help="run in turn with the three inputs of its own")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    ways = {"the built-in question": partial(measure)}
-    for recording in args.recordings:
-        ways[str(recording)] = partial(measure, "--input", str(recording.absolute()))
-    for title, results in interleave(ways, args.rounds).items():
+    spoken = speaker()(QUESTION)
+    print(f"the question lasts {len(spoken) / RATE:.1f} s")
+    sound = np.pad(spoken, (RATE // 2, 0))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        question = write_wav(folder / "question.wav", sound)
+        disc(200).save(folder / "disc.png")
+        ways = {
+            "no picture": partial(measure, "--input", question),
+            "a new picture": partial(measure, "--input", question, "--image", str(folder / "disc.png")),
+            "a moving picture": partial(measure, "--input", write_moving_disc(folder / "disc.mp4", sound)),
+        }
+        for recording in args.recordings:
+            ways[str(recording)] = partial(measure, "--input", str(recording.absolute()))
+        measured = interleave(ways, args.rounds)
+    for title, results in measured.items():
         print(title)
-        for name in results[0]:
-            values = [result[name] for result in results]
-            print(f"  {name:28}{median(values):8.4g}  ({min(values):.4g} to {max(values):.4g})")
+        for figure in results[0]:
+            values = [result[figure] for result in results if figure in result]
+            print(f"  {figure:28}{median(values):8.4g}  ({min(values):.4g} to {max(values):.4g})")
 
 
 if __name__ == "__main__":

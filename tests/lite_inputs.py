@@ -1,14 +1,15 @@
 """Things to say and to show to `lite`."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 import soxr
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw, ImageFont
 
 from omni_pipeline import Recording
 from omni_pipeline.lite.espeak import phonemes
-from omni_pipeline.lite.models import find_models
 from omni_pipeline.lite.piper import PiperFlow, PiperVocoder
 
 COLOUR, WORD = "What colour is the shape?", "What word do you see?"
@@ -16,7 +17,10 @@ COLOUR, WORD = "What colour is the shape?", "What word do you see?"
 
 @functools.cache
 def _voice():
-    models = find_models(vision=False)
+    """Another voice than `lite`'s own."""
+    name = "en/en_US/john/medium/en_US-john-medium.onnx"
+    names = {"voice": name, "voice_config": f"{name}.json"}
+    models = {role: Path(hf_hub_download("rhasspy/piper-voices", name)) for role, name in names.items()}
     return PiperFlow(models, 1, np.random.default_rng(0)), PiperVocoder(models, 1)
 
 

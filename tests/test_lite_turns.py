@@ -6,11 +6,12 @@ from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omni_pipeline import OmniError
+from omni_pipeline import OmniError, Settings
 from omni_pipeline.lite.phrases import Phrases
 from omni_pipeline.lite.playback import Reply
 from omni_pipeline.lite.turns import STEP, Began, Said, SpeechDetector, SpeechModel, Utterances
 from omni_pipeline.media.recording import read_voice
+from omni_pipeline.recipes.lite import Lite
 
 
 def found(*runs):
@@ -80,3 +81,29 @@ def test_nan_from_the_speech_detector_is_never_taken_for_silence():
     detector._state[:] = np.nan
     with pytest.raises(OmniError, match="NaN or infinity in the speech detector"):
         detector(np.zeros(STEP, np.float32))
+
+
+def test_speech_that_may_not_begin_is_kept_only_as_the_lead_of_what_does():
+    utterances = Utterances()
+    steps = [(1.0, False)] * 200 + [(1.0, True)] * 10 + [(0.0, True)] * 20
+    began, said = [each for score, may in steps for each in utterances.add(np.ones(STEP, np.float32), score, may)]
+    assert began == Began()
+    assert len(said.samples) < 30 * STEP
+
+
+@pytest.mark.parametrize(
+    ("cpus", "placed", "shared"),
+    [
+        (2, {}, True),
+        (64, {}, False),
+        (16, {}, True),
+        (16, {"threads": 8}, False),
+        (4, {"stages.llm.cpus": "0-1", "stages.flow.cpus": "2-3", "stages.vocoder.cpus": "2-3"}, False),
+        (4, {"stages.llm.cpus": "0-1", "stages.flow.cpus": "2-3", "stages.vocoder.cpus": "1-2"}, True),
+    ],
+)
+def test_whether_the_llm_shares_cores_with_the_speech(monkeypatch, cpus, placed, shared):
+    for module in ("recipes.lite", "devices.placing"):
+        monkeypatch.setattr(f"omni_pipeline.{module}.allowed_cpus", lambda: frozenset(range(cpus)))
+        monkeypatch.setattr(f"omni_pipeline.{module}.cpu_quota", lambda _: None)
+    assert Lite(Settings(device="cpu", numa_node="off").changed(placed)).speech_shares_cores() == shared

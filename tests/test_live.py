@@ -15,6 +15,8 @@ import pytest
 from helpers import transcribe, unavailable
 
 from omni_pipeline.commands.duplex import SAMPLE
+from omni_pipeline.media.microphone import EchoCanceller
+from omni_pipeline.media.recording import read_voice
 
 DUPLEX = [sys.executable, "-m", "omni_pipeline.duplex"]
 
@@ -67,6 +69,21 @@ def ear(environment):
     ]
     with running(command, env=environment, stdout=subprocess.PIPE) as process:
         yield (np.frombuffer(process.stdout.read(6400), np.float32) for _ in range(1200))
+
+
+def test_the_loudspeakers_echo_is_taken_out_and_the_users_voice_is_not():
+    voice = read_voice(SAMPLE, 48000)
+    played = np.concatenate([voice[::-1]] * 3 + [np.zeros_like(voice)])
+    room = np.random.default_rng(0).normal(0, 0.01, 2400) * np.exp(-np.arange(2400) / 500)
+    room[0] = 0.5
+    heard = np.roll(np.convolve(played, room, "full")[: len(played)], 4800).astype(np.float32)
+    heard[-len(voice) :] += voice
+    cancel_echo = EchoCanceller(48000)
+    left = np.concatenate([cancel_echo(heard[at:][:2205], played[at:][:2205]) for at in range(0, len(heard), 2205)])
+    assert len(left) == pytest.approx(len(heard) / 3, abs=1000)
+    *_, echo, user = (part.std() for part in np.array_split(left, 4))
+    assert echo < 0.02 * voice.std()
+    assert user > 0.7 * voice.std()
 
 
 @pytest.mark.slow

@@ -27,10 +27,9 @@ from omni_pipeline.runtime.stage import Drain, Module, Stage
 from omni_pipeline.weights.gguf_file import GgufFile
 
 SYSTEM_PROMPT = "You are a helpful voice assistant. Answer in plain spoken English. Keep facts to one sentence."
-_SEEING_PROMPT = ""  # under the other prompt, SmolVLM answers in single words
 
 
-class _Smol(LanguageModule):
+class SmolModel(LanguageModule):
     """One of the two language models."""
 
     def __init__(
@@ -57,8 +56,8 @@ class SmolLmModule(Module):
         text_file = loadable_llm(models)
         seeing_file = loadable_llm(models, "vlm") if "vlm" in models else None
         self._shared_cores = shared_cores
-        self._text = _Smol(backend, text_file, placement, ChatMl)
-        self._seeing = _Smol(backend, seeing_file, placement, VlmLayout) if seeing_file else None
+        self._text = SmolModel(backend, text_file, placement, ChatMl)
+        self._seeing = SmolModel(backend, seeing_file, placement, VlmLayout) if seeing_file else None
 
     def warm_up(self) -> None:
         self._text.warm_up()
@@ -66,7 +65,7 @@ class SmolLmModule(Module):
             self._seeing.warm_up()
 
     def new_stage(self, opening: Opening, seat: int) -> Stage:
-        seeing = self._seeing.reader(opening, seat, _SEEING_PROMPT) if self._seeing else None
+        seeing = self._seeing.reader(opening, seat, default_prompt="") if self._seeing else None
         history = LiteHistory(self._text.reader(opening, seat, SYSTEM_PROMPT), seeing)
         if opening.duplex:
             return QuestionStage(history, self._shared_cores)
@@ -97,15 +96,11 @@ class RequestStage(Stage):
             return
         script = Script(Reply(request.turn, request.cut), request.settings, self._shared_cores)
         for result in self._reply(request):
-            if not isinstance(result, Text):
-                yield result
-                continue
-            # SmolVLM's first word comes after a space.
-            text = result.text.lstrip() if self._history.sees and not script.has_text else result.text
-            yield replace(result, text=text)
-            yield from script.add(text)
-            if result.final and script.has_text:
-                yield from script.end()
+            yield result
+            if isinstance(result, Text):
+                yield from script.add(result.text)
+                if result.final and script.has_text:
+                    yield from script.end()
 
     def _reply(self, request: Request) -> Iterator[object]:
         if request.reading:

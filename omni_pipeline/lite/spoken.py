@@ -12,6 +12,8 @@ _ADDRESS = re.compile(r"\b(?:https?://(?:www\.)?|www\.)([\w-]+(?:\.[\w-]+)*)(?:\
 _EMAIL = re.compile(r"\b([\w.+-]+)@([\w-]+(?:\.[\w-]+)+)")
 _BULLET = re.compile(r"^\s*[-+•]\s", re.MULTILINE)
 _MARKUP = re.compile(r"[#_`~|\[\]{}\x00-\x1f]|(?<!\d )(?<!\d)\*|\*(?! ?\d)")  # a star between numbers is "times"
+# eSpeak spells out a sign's CAT. In lower case it still spells the initials that it knows or cannot pronounce.
+_CAPITALS = re.compile(r"\b[A-Z]{3,}\b")
 _LAST_LATIN = 0x24F
 _READ_SYMBOLS = "°"
 _UNREAD_KINDS = ("So", "Sk", "Me", "Cf", "Co", "Cn", "Cs")  # emoji, and what joins and tints them
@@ -24,7 +26,8 @@ def spoken(text: str) -> str:
     text = _EMAIL.sub(lambda address: f"{_dotted(address[1])} at {_dotted(address[2])}", text)
     text = _MARKUP.sub(" ", _BULLET.sub(" ", text))
     text = "".join(character if _is_read(character) else " " for character in unicodedata.normalize("NFC", text))
-    return str(prepare(" ".join(text.split()), language="en").spoken_text)
+    text = prepare(" ".join(text.split()), language="en").spoken_text
+    return _CAPITALS.sub(lambda word: word[0].lower(), text)
 
 
 def _dotted(name: str) -> str:

@@ -83,7 +83,7 @@ class Lite(Model):
             "vad": VadModule,
             "vpm": partial(TowerModule, models),
             "apm": partial(WhisperModule, models),
-            "llm": partial(SmolLmModule, backend, models, self._speech_shares_cores()),
+            "llm": partial(SmolLmModule, backend, models, self.speech_shares_cores()),
             "tts": partial(PhonemeModule, models),
             "flow": partial(LatentModule, models, self.settings.seed),
             "vocoder": partial(WaveModule, models),
@@ -110,7 +110,7 @@ class Lite(Model):
             facts={"backend": backend_of(self.settings, "llm"), "model": description, "limits": "English only"},
         )
 
-    def _speech_shares_cores(self) -> bool:
+    def speech_shares_cores(self) -> bool:
         """Whether the LLM would take CPUs from the speech stages, by writing on while they work."""
         llm = self.placements["llm"]
         if not self.settings.speech or llm.device != "cpu":
