@@ -36,8 +36,12 @@ def test_a_still_scene_is_encoded_once_as_the_user_begins_whatever_the_cameras_n
 
 
 def test_a_moving_scene_is_encoded_once_a_second_and_only_the_last_is_kept():
-    pictures = [np.full((8, 8, 3), 20 * (number % 12), np.uint8) for number in range(40)]
+    pictures = [np.roll(word("cat"), 10 * number, axis=1) for number in range(40)]
     assert looks(pictures, range(5, 30)) == {5: True, 15: True, 25: False}
+
+
+def test_a_new_scene_is_looked_at_at_once():
+    assert looks([shape("red")] * 8 + [shape("blue")] * 12, range(5, 12)) == {5: True, 8: False}
 
 
 def test_another_word_is_a_change_and_a_late_first_picture_is_not_missed():

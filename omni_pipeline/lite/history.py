@@ -15,6 +15,7 @@ from omni_pipeline.llm.layout import Entry, Layout
 from omni_pipeline.llm.prefix import PrefixCache
 
 _ASKS_FOR_A_THING = re.compile(r"\b(?:what|which|who|where|when|how (?:many|much|old)|read|name)\b", re.IGNORECASE)
+_SENTENCE_TOKENS = 16  # under a lower limit, a word or two may be all that fitted
 _BARE = re.compile(r"[\w'-]+(?: [\w'-]+)?\.?")  # a word or two
 
 
@@ -47,14 +48,16 @@ class LiteHistory(History):
         if not self.sees or self.lead:
             return results
         question = " ".join(piece for piece in entries[-1].joined() if isinstance(piece, str))
-        return _opened(results, as_sentence=request.settings.speech and bool(_ASKS_FOR_A_THING.search(question)))
+        has_room = request.max_tokens is None or request.max_tokens >= _SENTENCE_TOKENS
+        as_sentence = request.settings.speech and has_room and bool(_ASKS_FOR_A_THING.search(question))
+        return _opened(results, request, as_sentence)
 
     def _prompt(self, request: Request) -> list[Position]:
         space = " " if self.sees and self.lead else ""  # which `_opened` took away
         return [*super()._prompt(request), *self._layout.markup(space + self.lead)]
 
 
-def _opened(results: Iterator[object], as_sentence: bool) -> Iterator[object]:
+def _opened(results: Iterator[object], request: Request, as_sentence: bool) -> Iterator[object]:
     """SmolVLM's reply without its first space.
 
     It likes to answer in one word, which the voice garbles when it stands alone. So that may be put `as_sentence`.
@@ -65,7 +68,7 @@ def _opened(results: Iterator[object], as_sentence: bool) -> Iterator[object]:
             yield result
             continue
         opening = (opening + result.text).lstrip()
-        bare = as_sentence and _BARE.fullmatch(opening)
+        bare = as_sentence and not request.cut() and _BARE.fullmatch(opening)
         if bare and result.final:
             opening = f"The answer is {opening.rstrip('. ')}."
         elif bare or not (opening or result.final):

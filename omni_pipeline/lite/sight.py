@@ -22,6 +22,7 @@ from omni_pipeline.runtime.stage import Lap, Module, Stage
 _LOOK_EVERY = INPUT_RATE  # samples, at a picture that keeps changing while the user talks
 _THUMBNAIL = (64, 64)  # a cell averages out a camera's noise, and is still smaller than a word that can be read
 _NOISE = 12  # of 255, in any one cell
+_NEW_SCENE = 20  # of 255, over all cells: such a change cannot wait
 _VIDEO_PICTURES = 8  # of one message's video
 _REMEMBERED = 32  # pictures of chats, whose clients send the whole history with each request
 
@@ -38,7 +39,7 @@ class Gaze:
     """Chooses which pictures of a duplex conversation to encode. The input is its clock, so pace changes nothing."""
 
     def __init__(self) -> None:
-        self._fresh: Picture | None = None  # the latest picture, until it has been compared
+        self._fresh: Picture | None = None  # the latest picture, until it has been looked at or found unchanged
         self._looked_at: NDArray[np.int16] | None = None
         self._look: Look | None = None  # the latest within the user's present turn
         self._wait = 0  # samples until it may look again
@@ -49,17 +50,17 @@ class Gaze:
             self._fresh = step.pictures[-1]
         self._wait = 0 if began else self._wait - len(step.sound)
         look = None
-        if (speaking and self._wait <= 0) or (ended and self._looked_at is None):
-            look = self._look_if_changed()
+        if self._fresh is not None and (speaking or (ended and self._looked_at is None)):
+            look = self._look_if_changed(self._fresh)
         if ended:
             self._look = None  # the question needs it, whatever comes next
         return look
 
-    def _look_if_changed(self) -> Look | None:
-        if self._fresh is None:
-            return None
-        picture, self._fresh = self._fresh, None
+    def _look_if_changed(self, picture: Picture) -> Look | None:
         thumbnail = _thumbnail(picture)
+        if self._wait > 0 and self._looked_at is not None and np.abs(thumbnail - self._looked_at).mean() < _NEW_SCENE:
+            return None
+        self._fresh = None
         if not _differ(thumbnail, self._looked_at):
             return None
         self._looked_at = thumbnail
