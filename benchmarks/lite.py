@@ -23,7 +23,7 @@ from omni_pipeline.lite.piper import PiperFlow, PiperVocoder
 from omni_pipeline.perf.analysis import analyse
 from omni_pipeline.perf.reading import read_report
 
-QUESTION = "Please look at this and tell me, what colour is the shape that you see?"  # about three seconds
+QUESTION = "Please look at this picture and tell me. What colour is the shape?"  # about three seconds
 _VIDEO_S = 6
 
 

@@ -107,3 +107,13 @@ def test_whether_the_llm_shares_cores_with_the_speech(monkeypatch, cpus, placed,
         monkeypatch.setattr(f"omni_pipeline.{module}.allowed_cpus", lambda: frozenset(range(cpus)))
         monkeypatch.setattr(f"omni_pipeline.{module}.cpu_quota", lambda _: None)
     assert Lite(Settings(device="cpu", numa_node="off").changed(placed)).speech_shares_cores() == shared
+
+
+def test_what_is_given_early_in_the_last_pause_is_the_whole_utterance():
+    utterances, early, found = Utterances(), [], []
+    for number, score in enumerate([1.0] * 20 + [0.0] * 10 + [1.0] * 20 + [0.0] * 20):
+        found += utterances.add(np.full(STEP, number, np.float32), score)
+        if (samples := utterances.early()) is not None:
+            early.append(samples)
+    assert len(early) == 2
+    assert np.array_equal(early[1], found[-1].samples)

@@ -13,7 +13,7 @@ from omni_pipeline.events import INPUT_RATE, Decision, Floats, Frame, Heard
 from omni_pipeline.inputs import Clip, Opening, Part, Request, Step
 from omni_pipeline.lite.echo import EchoGuard
 from omni_pipeline.lite.intent import has_words
-from omni_pipeline.lite.items import CutIn, ForeignRequest, Look, Question, Utterance
+from omni_pipeline.lite.items import CutIn, ForeignRequest, Look, Pause, Question, Utterance
 from omni_pipeline.lite.models import Models
 from omni_pipeline.lite.playback import OUTPUT_RATE, Reply
 from omni_pipeline.lite.sight import Gaze
@@ -46,6 +46,7 @@ class VadStage(Stage):
         self._utterances = Utterances()
         self._echo = EchoGuard()
         self._gaze = Gaze()
+        self._pause: Pause | None = None  # the latest within the user's present turn
         self._latest: Step | None = None
         self._reply: Reply | None = None
         self._reply_age = 0  # samples of input
@@ -62,7 +63,7 @@ class VadStage(Stage):
         self._latest = item
         played = self._play(len(item.sound))
         found = list(self._listen(item.sound))
-        began = Began() in found
+        began = any(isinstance(each, Began) for each in found)
         if self._reply and (item.force_listen or began):
             yield Interrupted(turn=self._reply.turn, heard_samples=self._reply.played)
             self._cut_in = CutIn(self._reply, self._reply_age / INPUT_RATE), item
@@ -76,6 +77,7 @@ class VadStage(Stage):
         else:
             yield Decision(state="listen")
         yield from self._hand_on([each for each in found if isinstance(each, Said)], item, began)
+        yield from (each for each in found if isinstance(each, Pause))
 
     def finish(self) -> Iterator[object]:
         if self._latest:
@@ -92,11 +94,16 @@ class VadStage(Stage):
             self._reply = None
         return Decision(state="speak", text=words, turn=reply.turn) if words else None
 
-    def _listen(self, sound: Floats) -> Iterator[Began | Said]:
+    def _listen(self, sound: Floats) -> Iterator[Began | Said | Pause]:
         playing = self._reply is not None and self._reply.played > 0
         for step in self._steps.add(Frame(sound)):
             may_begin = self._echo.admits(step.sound, playing=playing)
             yield from self._utterances.add(step.sound, self._detector(step.sound), may_begin)
+            if self._pause and self._utterances.voiced:
+                self._pause.superseded = True
+            if (samples := self._utterances.early()) is not None:
+                self._pause = Pause(samples)
+                yield self._pause
 
     def _hand_on(self, pieces: list[Said], step: Step, began: bool) -> Iterator[Look | Utterance]:
         ended = any(said.ends_turn for said in pieces)
@@ -109,6 +116,7 @@ class VadStage(Stage):
     def _end_turn(self, said: Said, step: Step) -> Utterance:
         self._reply = Reply(self._turns, step.cut)
         self._reply_age = 0
+        self._pause = None
         self._turns += 1
         cut_in = None
         if self._cut_in and not self._cut_in[1].cut():  # a reply that has been cancelled since must not go on
@@ -172,9 +180,13 @@ class WhisperStage(Stage):
     def __init__(self, hear: Callable[[Floats], Transcript]) -> None:
         self._hear = hear
         self._pieces: list[Transcript] = []  # of the user's turn so far
+        self._early: tuple[Floats, Transcript] | None = None  # of the latest pause
 
-    def process(self, item: Opening | Utterance | Request) -> Iterator[object]:
-        if isinstance(item, Utterance):
+    def process(self, item: Opening | Pause | Utterance | Request) -> Iterator[object]:
+        if isinstance(item, Pause):
+            if not item.superseded:
+                self._early = item.samples, self._hear(item.samples)
+        elif isinstance(item, Utterance):
             yield from self._utterance(item)
         elif isinstance(item, Request):
             yield from self._request(item)
@@ -199,7 +211,11 @@ class WhisperStage(Stage):
         yield request if _in_english(transcripts) else ForeignRequest(**vars(request))
 
     def _utterance(self, utterance: Utterance) -> Iterator[Heard | Question]:
-        self._pieces.append(self._hear(utterance.samples))
+        early, self._early = self._early, None
+        if early and np.array_equal(early[0], utterance.samples):
+            self._pieces.append(early[1])
+        else:
+            self._pieces.append(self._hear(utterance.samples))
         if utterance.reply is None:
             return
         pieces, self._pieces = self._pieces, []

@@ -18,6 +18,14 @@ class Look:
     superseded: bool = False  # by a later look within the same turn, so the work can be given up
 
 
+@dataclass
+class Pause:
+    """The user's speech up to a pause, to transcribe while it is not yet sure that their turn has ended."""
+
+    samples: Floats
+    superseded: bool = False  # they have gone on
+
+
 @dataclass(frozen=True)
 class CutIn:
     """A reply that the user's voice stopped. Their words decide whether it goes on."""

@@ -12,7 +12,7 @@ from PIL import Image
 
 from omni_pipeline.events import INPUT_RATE, Floats, Picture
 from omni_pipeline.inputs import Opening, Part, Request, Step, Still
-from omni_pipeline.lite.items import Look, Seen, Utterance
+from omni_pipeline.lite.items import Look, Pause, Seen, Utterance
 from omni_pipeline.lite.models import Models
 from omni_pipeline.lite.vlm_layout import PICTURE_MARKS
 from omni_pipeline.llm.history import check_fit
@@ -106,7 +106,7 @@ class LookStage(Stage):
         self._tower = module.tower
         self._seen: Floats | None = None
 
-    def process(self, item: Opening | Look | Utterance) -> Iterator[object]:
+    def process(self, item: Opening | Look | Pause | Utterance) -> Iterator[object]:
         if isinstance(item, Look):
             yield from self._encode(item)
         elif isinstance(item, Utterance):

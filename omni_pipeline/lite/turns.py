@@ -19,6 +19,7 @@ _FALSE_START = 6  # of silence, after which speech that was never confirmed is f
 _LEAD = 10  # kept before the speech
 _TRAIL = 6  # and after it
 _LONGEST = 875  # 28 s, since Whisper takes 30
+_LONGEST_EARLY = 250  # 8 s
 _ON = 0.5  # the probability at which speech begins
 _OFF = 0.35  # and under which it stops
 _STEPS_IN_A_LAP = 100  # of a clip. Live conversations are heard between its laps
@@ -136,6 +137,12 @@ class Utterances:
             late = _LONGEST * 3 // 4
             quietest = late + int(np.argmin(self._scores[late:-_PAUSE]))
             yield Said(self._take(quietest), ends_turn=False)
+
+    def early(self) -> Floats | None:
+        """Once in a pause: what `finish` will give if the pause lasts. A long turn has too many pauses for that."""
+        if self.talking and self._silence == _TRAIL + 1 and len(self._steps) <= _LONGEST_EARLY:
+            return np.concatenate(self._steps[:-1])
+        return None
 
     def finish(self) -> Iterator[Said]:
         if self.talking:
