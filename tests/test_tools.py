@@ -10,6 +10,8 @@ from helpers import ROOT, only, unavailable
 from test_chat import HELLO, REPLY, prompts  # noqa: F401
 
 from omni_pipeline import Finished, Message, OmniError, Options, Settings, Speech, Text, Tool, ToolCall, open_engine
+from omni_pipeline.inputs import Form, Request
+from omni_pipeline.lite.tool_choice import with_call_decided
 from omni_pipeline.llm import writer
 from omni_pipeline.llm.calls import COMMON_FORMAT, CallFormat
 from omni_pipeline.llm.template import ChatTemplate
@@ -216,6 +218,23 @@ def test_what_cannot_be_followed_is_refused_at_once(engine, how, cause):
 )
 def test_a_templates_own_format_is_found(source, found):
     assert ChatTemplate(SimpleNamespace(meta={"tokenizer.chat_template": source})).call_format == found
+
+
+@pytest.mark.parametrize(
+    ("role", "text", "called"),
+    [
+        ("user", "How is the WEATHER today?", [WEATHER]),
+        ("user", "I am ordering.", [ORDER]),
+        ("user", "The time and the weather, please.", [WEATHER, CLOCK]),
+        ("user", "Get me the capital city of France.", None),
+        ("tool", "The weather is fine.", None),
+    ],
+)
+def test_lite_calls_the_tools_that_the_user_speaks_of(role, text, called):
+    tools = (WEATHER, ORDER, CLOCK)
+    request = Request(messages=((role, (text,)),), turn=0, settings=Settings(), cut=bool, form=Form(tools, tools))
+    form = with_call_decided(request).form
+    assert (list(form.callable) if form.must_call else None) == called
 
 
 def with_template(monkeypatch, source):

@@ -16,6 +16,7 @@ from omni_pipeline.lite.llm_file import loadable_llm
 from omni_pipeline.lite.models import Models
 from omni_pipeline.lite.playback import Reply
 from omni_pipeline.lite.script import Script
+from omni_pipeline.lite.tool_choice import with_call_decided
 from omni_pipeline.lite.vlm_layout import VlmLayout
 from omni_pipeline.llm.layout import ChatMl, Entry, plain_instruction
 from omni_pipeline.llm.module import LanguageModule
@@ -109,7 +110,9 @@ class RequestStage(Stage):
             return _as_reply(ENGLISH_ONLY, request)
         if any(isinstance(part, Seen) for part in request.parts()):
             self._history.open_eyes()
-        return self._history.answer(request, [Entry(role, _items(parts)) for role, parts in request.messages])
+        return self._history.answer(
+            with_call_decided(request), [Entry(role, _items(parts)) for role, parts in request.messages]
+        )
 
 
 def _items(parts: tuple[Part, ...]) -> list[list[Piece]]:
