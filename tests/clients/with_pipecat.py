@@ -42,17 +42,21 @@ class Microphone(BaseInputTransport):
 class Speaker(BaseOutputTransport):
     """It plays faster than real time, unless the caller holds it."""
 
+    playing = False
+
     async def start(self, frame):
         await super().start(frame)
         await self.set_transport_ready(frame)
 
+    async def process_frame(self, frame, direction):
+        if isinstance(frame, frames.InterruptionFrame) and self.playing:
+            caller.now["cuts"] += 1
+        await super().process_frame(frame, direction)
+
     async def write_audio_frame(self, frame):
         caller.now["samples"] += frame.num_frames
-        try:
-            await caller.until(lambda: not caller.holds_playback)
-        except asyncio.CancelledError:
-            caller.now["cuts"] += 1
-            raise
+        self.playing = caller.holds_playback
+        await asyncio.sleep(1 if self.playing else 0)  # pipecat gives up on a write that never ends
         return True
 
 
@@ -82,7 +86,9 @@ async def bot(model="lite", detection=None, tools=()):
         params=PipelineParams(audio_in_sample_rate=RATE, audio_out_sample_rate=RATE),
         enable_tracing=False,
     )
-    running = asyncio.create_task(WorkerRunner(handle_sigint=False).run(worker))
+    runner = WorkerRunner(handle_sigint=False)
+    await runner.add_workers(worker)
+    running = asyncio.create_task(runner.run())
     await worker.queue_frame(frames.LLMRunFrame())
     await caller.answered()
     yield worker
