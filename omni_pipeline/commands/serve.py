@@ -41,6 +41,7 @@ _LLAMA_FLAGS = {
     "-s": "seed",
     "--gpu-layers": "gpu_layers",
 }
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # a browser gives no microphone to a page from "every interface"
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,8 +72,8 @@ def run(args: argparse.Namespace) -> int:
     access = _access(args, settings)
     listener = listen(_address(args.host, access), args.port)
     address, port = listener.getsockname()[:2]
-    url = f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
-    print(f"listening on {url}", flush=True)
+    print(f"listening on {_url(address, port)}", flush=True)
+    url = _url(_LOOPBACK.get(address, address), port)
 
     def seated(*, runs_here: bool) -> Settings:
         return settings if args.one_client else with_default_seats(settings, runs_here=runs_here)
@@ -133,10 +134,22 @@ def _access(args: argparse.Namespace, settings: Settings) -> Access:
         raise OmniError(f"OMNI_SERVER_ALLOW_REMOTE should be 0 or 1, not {remote!r}")
     return Access(
         roots=tuple(folder.resolve() for folder in roots),
-        token=args.token or os.environ.get("OMNI_SERVER_TOKEN") or None,
+        token=_token(args),
         remote=args.allow_remote or remote in ("1", "true"),
         origins=tuple(map(parse_origin, args.allow_origin)),
     )
+
+
+def _url(address: str, port: int) -> str:
+    return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
+
+
+def _token(args: argparse.Namespace) -> str | None:
+    """A token from a file often ends in a line break, which no header can carry."""
+    given: str = args.token or os.environ.get("OMNI_SERVER_TOKEN", "")
+    if given.isspace():
+        raise OmniError("the token is blank")
+    return given.strip() or None
 
 
 def _address(asked: str, access: Access) -> str:

@@ -56,12 +56,13 @@ class Access:
         direct = _is_address(host)
         if not (direct or listed or self.remote):
             raise RequestError(403, f"this server answers to localhost, not to {host}; see --allow-remote")
+        path = connection.scope["path"]
+        if path.startswith("/page/"):  # a page that is refused needs its scripts to say so
+            return
         own_page = direct and origin in (f"http://{host}", f"https://{host}")
         if origin is not None and not own_page and origin not in self.origins:
             raise RequestError(403, f"a page from {origin} may not use this server; see --allow-origin")
-        path = connection.scope["path"]
-        needs_token = path not in _OPEN_ROUTES and not path.startswith("/page/")
-        if self.token and needs_token:
+        if self.token and path not in _OPEN_ROUTES:
             offered = list(_offered_tokens(connection))
             if not offered:
                 raise RequestError(401, "this server needs its token: send the header Authorization: Bearer TOKEN")

@@ -77,8 +77,8 @@ def bare_app(service: Service) -> FastAPI:
     async def page() -> Response:
         return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY, **_NO_CACHE})
 
-    @app.get("/health")
-    @app.get("/v1/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/v1/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         # "comni" is what llama-omni-server calls itself here.
         body = {"status": service.state, "engine": "comni"}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from omni_pipeline import Engine, Finished, Frame, Message, Options, Speech
-from omni_pipeline.errors import OmniError, StageError, StalledError
+from omni_pipeline.errors import StageError, StalledError
 from omni_pipeline.events import INPUT_RATE
 from omni_pipeline.runtime.watchdog import TICK_S
 from omni_pipeline.server.errors import status_of
@@ -140,7 +140,7 @@ class Host(Service):
                 async for update in live.updates():
                     if isinstance(update.event, Speech | Finished):
                         live.close()
-        except OmniError as error:
+        except Exception as error:
             if status_of(error) == 500:
                 self.die(error)
         if self.state == "checking":

@@ -70,11 +70,15 @@ def as_file(data: bytes, what: str) -> Iterator[Path]:
         file.flush()
         try:
             yield Path(file.name)
+        except RequestError:  # which has a status of its own, and names no file
+            raise
         except OmniError as error:
             raise OmniError(str(error).replace(file.name, what)) from None
 
 
 def _decode(text: str, what: str) -> bytes:
+    if text.startswith(("http://", "https://", "file://")):
+        raise OmniError(f"{what} is an address, and this server fetches nothing: send the file as base64")
     if text.startswith("data:"):
         text = text.partition(";base64,")[2]
     try:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import psutil
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+# These hold no media. They are polled while the models load, when a sweep would only hold up the load.
+_POLLED_ROUTES = ("/health", "/v1/health", "/status", "/metrics")
 _GROWTH_BYTES = 32 * 2**20
 _DELAYS_S = (1, 4, 16)  # a request's threads hold its arrays until they stop, which on a busy host takes seconds
 
@@ -26,6 +28,8 @@ class Sweeper:
         self._swept_bytes = self._resident()  # after the last sweep
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") in _POLLED_ROUTES:
+            return await self._app(scope, receive, send)
         before = self._resident()
         try:
             await self._app(scope, receive, send)

@@ -47,6 +47,9 @@ def test_a_page_from_elsewhere_cannot_drive_it(server, origin):
     assert reply.status_code == 403
     with pytest.raises(InvalidStatus, match="403"), server.connect(origin=origin):
         pass
+    # Our own page, behind a proxy that --allow-origin does not name, can still load and say what is wrong.
+    assert server.http.get("/page/page.js", headers={"Origin": origin}).status_code == 200
+    assert "--allow-origin" in server.http.post("/status", headers={"Origin": origin}).json()["error"]["message"]
 
 
 def test_a_name_that_was_pointed_at_this_machine_is_not_our_origin(server):
@@ -119,7 +122,7 @@ def test_a_token_and_the_settings_that_allow_more(tiny, tmp_path):
     (tmp_path / "media").mkdir()
     (tmp_path / "server.toml").write_text("force_listen_count = 9\nvision = false\nspeech = false\n")
     env = {
-        "OMNI_SERVER_TOKEN": "sesame",
+        "OMNI_SERVER_TOKEN": "sesame\r\n",
         "OMNI_SERVER_ALLOW_PATHS": str(tmp_path / "media"),
         "OMNI_SERVER_ALLOW_REMOTE": "1",
         "OMNI_SERVER_CONFIG": str(tmp_path / "server.toml"),
@@ -150,6 +153,7 @@ def test_what_cannot_start_is_refused_in_one_line(refused, tiny, tmp_path):
     assert "absent.gguf" in refused("serve", "-m", tmp_path / "absent.gguf")
     assert "--temp" in refused("serve", "-m", tiny, "--temperature", "hot")
     assert "not a folder" in refused("serve", "-m", tiny, "--allow-path", tmp_path / "absent")
+    assert "token is blank" in refused("serve", "-m", tiny, "--token", " ")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in refused("serve", "-m", tiny, "--port", taken.getsockname()[1])
 

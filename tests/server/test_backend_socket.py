@@ -175,6 +175,7 @@ def test_lite_chats(lite_server):
         ({}, {"audio": b64(np.full(16000, np.nan, np.float32))}, "NaN"),
         ({}, {"audio": b64(quiet(31))}, "limit of 30 s"),
         ({}, {"audio": b64(quiet(1)), "video_frames": [b64(b"no picture")]}, "video_frames: not a picture"),
+        ({}, {"audio": b64(quiet(1)), "video_frames": ["https://pictures.example/a.jpg"]}, "fetches nothing"),
         ({"mode": "turn_based"}, {"audio": b64(quiet(1))}, "messages is required"),
         ({"mode": "turn_based"}, {"messages": []}, "messages"),
         ({"mode": "turn_based"}, {"messages": [{"role": "user", "content": "many words " * 5000}]}, "context"),

@@ -58,6 +58,7 @@ def server(tiny, tmp_path_factory):
 def test_health_says_loading_until_it_can_serve(server):
     assert (server.health_while_loading.status_code, server.health_while_loading.json()["status"]) == (503, "loading")
     assert server.http.get("/v1/health").json() == {"status": "ok", "engine": "comni"}
+    assert server.http.head("/health").status_code == 200
     assert server.metric("omni_ready") == 1
 
 
