@@ -142,6 +142,9 @@ def test_chat_streams_text_and_speech_and_ends_with_done(server):
         assert set(kinds(deltas)) == {"text"}
         assert (done["text"], done["finish_reason"]) == ("That was", "length")
 
+        client.append(messages=HELLO, generation={"max_new_tokens": 32000}, image={"max_slice_nums": []})
+        assert client.through("response.done")[-1]["text"] == CHAT_REPLY
+
 
 def test_chat_takes_a_video(server, shared):
     video = b64((shared / "inputs/video-forms/no-audio-track.mp4").read_bytes())

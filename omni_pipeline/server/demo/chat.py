@@ -48,20 +48,21 @@ class TurnBased:
         intake = lease.intake()
         options, messages = await lease.in_thread(partial(question.read, self._options, intake, sees=sees))
         live = await lease.begin(options, chat=True)
-        limit = question.generation.max_new_tokens or await lease.in_thread(partial(self._bound, live, messages))
+        wanted = question.generation.max_new_tokens or lease.reply_tokens
+        limit = await lease.in_thread(partial(self._bound, live, messages, wanted))
         await live.ask(messages, max_tokens=limit, thinking=question.enable_thinking)
         ids = {"input_id": question.input_id, "response_id": question.response_id or f"{lease.id}_resp_{number}"}
         await self._answer(live, ids, self._socket.notices + intake.notices, streaming=question.streaming)
         lease.leave_seat()
 
-    def _bound(self, live: Live, messages: list[Message]) -> int | None:
-        """The server's bound on a reply, unless what is left of the context is the tighter one."""
+    def _bound(self, live: Live, messages: list[Message], wanted: int) -> int | None:
+        """The bound on a reply, unless what is left of the context is the tighter one."""
         assert isinstance(live.conversation, Chat)
         try:
-            live.conversation.check(messages, max_tokens=self._lease.reply_tokens)
+            live.conversation.check(messages, max_tokens=wanted)
         except ContextError:
             return None
-        return self._lease.reply_tokens
+        return wanted
 
     async def _answer(self, live: Live, ids: Json, notices: list[str], *, streaming: bool) -> None:
         words = thoughts = ""

@@ -26,7 +26,7 @@ def _unwrap(value: object) -> object:
 def _slices(value: object) -> object:
     """The one limit on slices that serves a whole unit. Upstream's -1 means the default."""
     if isinstance(value, list) and all(isinstance(each, int) for each in value):
-        value = max(value)
+        value = max(value, default=0)
     return None if value in (-1, 0) else value
 
 
