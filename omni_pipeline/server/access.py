@@ -22,7 +22,7 @@ MAX_MESSAGE_BYTES = 128 * 2**20  # a WebSocket message, a request's body or a fi
 MAX_CONTROL_BYTES = 2**20  # the body of a route that takes no media
 _CONTROL_ROUTES = ("/v1/stream/", "/sessions/")
 _OPEN_ROUTES = ("/", "/health", "/v1/health")
-_KEY_PROTOCOL = "openai-insecure-api-key."  # how OpenAI's clients send their key from a browser
+KEY_PROTOCOL = "openai-insecure-api-key."  # how OpenAI's clients send their key from a browser
 # The judge and Comni name these inside their own checkouts, wherever those are.
 _CLIENT_VOICES = (
     "assets/ref_audio/ref_minicpm_signature.wav",
@@ -107,8 +107,8 @@ def _offered_tokens(connection: HTTPConnection) -> Iterator[bytes]:
         with suppress(ValueError):
             yield base64.b64decode(value).partition(b":")[2]
     for protocol in connection.scope.get("subprotocols", ()):
-        if protocol.startswith(_KEY_PROTOCOL):
-            yield protocol.removeprefix(_KEY_PROTOCOL).encode()
+        if protocol.startswith(KEY_PROTOCOL):
+            yield protocol.removeprefix(KEY_PROTOCOL).encode()
     if token := connection.query_params.get("token"):
         yield token.encode()
         yield token.replace(" ", "+").encode()  # a + that nobody escaped

@@ -75,6 +75,8 @@ def test_two_lite_replicas_refuse_a_third_client_and_survive_a_kill(lite_models,
         assert server.http.get("/v1/models").status_code == 401
         server.http.headers["Authorization"] = "Bearer key"
         assert server.http.get("/v1/models").json()["data"][0]["id"] == "lite"
+        status = server.http.get("/status").json()
+        assert (status["engine"]["name"], status["free_seats"]) == ("lite", 2)
         assert "single process" in server.post("omni_init").json()["error"]["message"]
         (first,), (second,) = until(lambda: replica_pids(server, 0)), until(lambda: replica_pids(server, 1))
         if len(os.sched_getaffinity(0)) > 1:

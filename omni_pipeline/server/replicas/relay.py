@@ -14,12 +14,12 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
-from omni_pipeline.server.access import Access
+from omni_pipeline.server.access import KEY_PROTOCOL, Access
 from omni_pipeline.server.app import add_guards, bare_app
-from omni_pipeline.server.errors import RequestError
+from omni_pipeline.server.errors import RequestError, log_refusal
 from omni_pipeline.server.replicas.farewell import farewell, refuse
 from omni_pipeline.server.replicas.fleet import Fleet, Slot
-from omni_pipeline.server.wire import SEND_S
+from omni_pipeline.server.wire import SEND_S, SlowClientError
 
 _CONVERSATIONS = {
     ("websocket", "/backend"),
@@ -28,9 +28,9 @@ _CONVERSATIONS = {
     ("http", "/v1/audio/speech"),
     ("http", "/v1/audio/transcriptions"),
 }
-# Other headers, and all of the query but its `model`, stay here: they can hold the token.
+# Other headers, all of the query but its `model`, and a key among the subprotocols stay here: they can hold the token.
 _PASSED_HEADERS = (b"content-type", b"openai-beta")
-_PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path", "subprotocols")
+_PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "root_path")
 
 
 def front_app(fleet: Fleet, access: Access) -> FastAPI:
@@ -115,7 +115,9 @@ class Relay:
             lost = RequestError(503, "the replica that held this conversation has failed; start another")
             with suppress(OSError, RuntimeError, WebSocketDisconnect):
                 await farewell(self._scope, self._last, self._send, error if isinstance(error, RequestError) else lost)
-        except (OSError, RuntimeError):  # the client has gone, or reads nothing
+        except TimeoutError:
+            log_refusal(self._scope["path"], SlowClientError().refusal())
+        except (OSError, RuntimeError):  # the client has gone
             pass
         finally:
             for task in tasks:
@@ -127,6 +129,8 @@ class Relay:
     async def _down(self, slot: Slot, connected: asyncio.Event, unless: int) -> bool:
         scope = {name: self._scope[name] for name in _PASSED if name in self._scope}
         scope["headers"] = [header for header in self._scope["headers"] if header[0] in _PASSED_HEADERS]
+        offered = self._scope.get("subprotocols", ())
+        scope["subprotocols"] = [each for each in offered if not each.startswith(KEY_PROTOCOL)]
         scope["query_string"] = urlencode({"model": HTTPConnection(self._scope).query_params.get("model", "")}).encode()
         messages = slot.handle.options(stream=True).connect.remote(self.key, scope, self._first)
         try:
