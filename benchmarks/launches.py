@@ -1,6 +1,7 @@
 """What one speaking second asks of the host with `--backend torch`: launches, waits, and time between them.
 
 It runs the device's code on the CPU, and takes a step for a replay if start-up would have captured its shapes.
+While the host is timed, each step returns its last results at once, since a card's work would not load the CPU.
 Only the eager count depends on the number of layers, so the `bench` bundle gives the other figures of the full model.
 """
 
@@ -60,7 +61,8 @@ class Meter(TorchDispatchMode):
         self.counts = Counts()
         self.device_s = 0.0
         self._shapes: dict[DeviceFunction, set[Hashable]] = {}
-        self._in_step = self._in_graph = False
+        self._results: dict[tuple[DeviceFunction, Hashable], Results] = {}
+        self._in_step = self._in_graph = self._timing = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator.overloadpacket.__name__
@@ -79,13 +81,15 @@ class Meter(TorchDispatchMode):
         def counted_run(function: DeviceFunction, block: Tensor, arguments: Sequence[Any]) -> Any:
             """In place of this, a card has one upload and one replay."""
             began = time.perf_counter()
-            self._in_graph = _signature(tree_leaves(arguments)) in self._shapes.get(function, ())
+            signature = _signature(tree_leaves(arguments))
+            self._in_graph = signature in self._shapes.get(function, ())
             self.counts.launches += 2 * self._in_graph
             self._in_step = True
-            results = run(function, block, arguments)
+            if not self._timing or (function, signature) not in self._results:
+                self._results[function, signature] = run(function, block, arguments)
             self._in_step = False
             self.device_s += time.perf_counter() - began
-            return results
+            return self._results[function, signature]
 
         def counted_read(results: Results) -> Any:
             self.counts.launches += 1
@@ -99,16 +103,18 @@ class Meter(TorchDispatchMode):
 
     def measure(self, second: Second, rounds: int) -> Counts:
         second()  # a turn's first has shapes of its own
-        times = []
+        self.counts = Counts()
+        with self:
+            second()
+        counts, times = replace(self.counts), []
+        self._timing = True
         for _ in range(rounds):
             self.device_s = 0
             began = time.perf_counter()
             second()
             times.append(time.perf_counter() - began - self.device_s)
-        self.counts = Counts(host_ms=1000 * statistics.median(times))
-        with self:
-            second()
-        return replace(self.counts)
+        self._timing = False
+        return replace(counts, host_ms=1000 * statistics.median(times))
 
 
 def vpm(module: Any, bundle: Bundle) -> Second:
@@ -160,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="the LLM file of a bundle")
     parser.add_argument("--only", nargs="+", choices=stages, default=list(stages))
-    parser.add_argument("--rounds", type=int, default=3, help="the host's time is their median")
+    parser.add_argument("--rounds", type=int, default=9, help="the host's time is their median")
     parser.add_argument("--precision", default="float32", help="float16 adds casts, and is slow on most CPUs")
     args = parser.parse_args()
     settings = Settings(model=args.model, backend="torch", device="cpu", fixed_shapes=True, precision=args.precision)

@@ -30,6 +30,7 @@ class SparseAttention(Attention):
         self._on_plain_cpu = target.device.type == "cpu" and not target.fixed
         self._means = [WindowMeans(cache, n * config.kernel_size, n * config.kernel_stride) for n in (1, COARSE)]
         self._numbers = torch.arange(max(cache.capacity, config.block_size), device=target.device)
+        self._gathering = cache.layers.new_empty(0)  # a CPU's, since new pages cost more than the copy into them
 
     def for_pass(self, rows: Rows, access: Access) -> Attend:
         length = access.positions.shape[1]
@@ -70,7 +71,7 @@ class SparseAttention(Attention):
     def choose(self, layer: int, query: Tensor, rows: Rows, positions: Tensor) -> Tensor:
         """[rows, length, heads, size] -> booleans, [rows, key heads, length, blocks]"""
         fine, coarse = self._means
-        fine_means, coarse_means = (means.of(layer, rows.seats, rows.span) for means in self._means)
+        fine_means, coarse_means = (means.of(layer, rows) for means in self._means)
         step = _SCORED_AT_ONCE if self._on_plain_cpu else query.shape[1]
         scores = []
         for some, at in zip(self._by_key_head(query).split(step, dim=2), positions.split(step, dim=1), strict=True):
@@ -90,8 +91,10 @@ class SparseAttention(Attention):
         _, _, heads, size = slots.shape
         own_slots = rows.seats[:, None, None] * self.cache.capacity + positions.flatten(2).clamp(max=rows.span - 1)
         keys = own_slots * 2 * heads + torch.arange(heads, device=slots.device)[:, None]
-        held = [slots.view(-1, size).index_select(0, at.flatten()).view(*at.shape, size) for at in (keys, keys + heads)]
-        return attend_in_groups(query, held, visible.flatten(2)[:, :, None].repeat(1, 1, self._group, 1))
+        wanted = torch.stack([keys, keys + heads])
+        out = self._gathering.resize_(wanted.numel(), size) if self._on_plain_cpu else None
+        held = torch.index_select(slots.view(-1, size), 0, wanted.flatten(), out=out).view(*wanted.shape, size)
+        return attend_in_groups(query, held.unbind(), visible.flatten(2)[:, :, None].repeat(1, 1, self._group, 1))
 
     def _masked(self, query: Tensor, slots: Tensor, chosen: Tensor, rows: Rows, access: Access) -> Tensor:
         """It reads the whole span, and so saves no time."""

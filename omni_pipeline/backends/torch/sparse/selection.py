@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from omni_pipeline.backends.torch.cache import Cache
+from omni_pipeline.backends.torch.cache import Cache, Rows
 from omni_pipeline.weights.hf_config import SparseConfig
 
 COARSE = 4  # the windows that normalise the scores are this many times longer, and further apart
@@ -46,9 +46,11 @@ class WindowMeans:
         means = keys.unflatten(0, (-1, self._kernel)).float().mean(1)
         self._means[layer].flatten(0, 1).index_copy_(0, plan.written, means.to(keys.dtype))
 
-    def of(self, layer: int, seats: Tensor, span: int) -> Tensor:
+    def of(self, layer: int, rows: Rows) -> Tensor:
         """[rows, key heads, size, windows]"""
-        return self._means[layer].index_select(0, seats)[:, : -(-span // self._stride)].permute(0, 2, 3, 1)
+        means = self._means[layer]
+        means = means.index_select(0, rows.seats) if rows.only_seat is None else means[rows.only_seat, None]
+        return means[:, : -(-rows.span // self._stride)].permute(0, 2, 3, 1)
 
     def unended(self, positions: Tensor, windows: int) -> Tensor:
         """[rows, length] -> [rows, 1, length, windows]"""
