@@ -41,6 +41,7 @@ def offered(package: str, index: str | None) -> list[str]:
     """
     command = [*PIP, "index", "versions", package, "--retries", "1", "--timeout", "10"]
     if index:
+        print("Asking PyTorch's index for a build; TORCH_INDEX=off leaves it out.", flush=True)  # it may take a while
         command += ["--no-index", "--find-links", index]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PATIENCE_S)
