@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from omni_pipeline.inputs import Opening, Part, Request, Step, Still
 from omni_pipeline.lite.items import Look, Pause, Seen, Utterance
 from omni_pipeline.lite.models import Models
 from omni_pipeline.lite.vlm_layout import PICTURE_MARKS
+from omni_pipeline.llm.embedding_cache import EmbeddingCache, content_key
 from omni_pipeline.llm.history import check_fit
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.runtime.stage import Lap, Module, Stage
@@ -24,7 +24,6 @@ _THUMBNAIL = (64, 64)  # a cell averages out a camera's noise, and is still smal
 _NOISE = 12  # of 255, in any one cell
 _NEW_SCENE = 20  # of 255, over all cells: such a change cannot wait
 _VIDEO_PICTURES = 8  # of one message's video
-_REMEMBERED = 32  # pictures of chats, whose clients send the whole history with each request
 
 
 def _thumbnail(picture: Picture) -> NDArray[np.int16]:
@@ -72,12 +71,12 @@ class Gaze:
 
 
 class TowerModule(Module):
-    def __init__(self, models: Models, placement: Placement) -> None:
+    def __init__(self, models: Models, cache: EmbeddingCache, placement: Placement) -> None:
         from omni_pipeline.backends.builtin.layers import bind
         from omni_pipeline.lite.tower import Tower
 
         self.tower = Tower(models, bind(placement))
-        self._remembered: dict[bytes, Floats] = {}
+        self._cache = cache
 
     def warm_up(self) -> None:
         blocks = self.tower.encode(np.zeros((8, 8, 3), np.uint8))
@@ -89,13 +88,11 @@ class TowerModule(Module):
 
     def recall(self, picture: Picture) -> Generator[Lap, None, Floats]:
         """Encode a picture, unless that has been done lately."""
-        key = hashlib.sha256(repr(picture.shape).encode() + picture.tobytes()).digest()
-        embeddings = self._remembered.pop(key, None)
+        key = content_key(picture)
+        embeddings = self._cache.get(key)
         if embeddings is None:
             embeddings = yield from self.tower.encode(picture)
-        self._remembered[key] = embeddings
-        if len(self._remembered) > _REMEMBERED:
-            del self._remembered[next(iter(self._remembered))]
+            self._cache.put(key, embeddings)
         return embeddings
 
 

@@ -17,6 +17,7 @@ from omni_pipeline.lite.models import DESCRIPTION, VISION_DESCRIPTION, find_mode
 from omni_pipeline.lite.playback import OUTPUT_RATE
 from omni_pipeline.lite.sight import TowerModule
 from omni_pipeline.lite.speech_stages import LatentModule, PhonemeModule, WaveModule
+from omni_pipeline.llm.embedding_cache import EmbeddingCache
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.recipes.recipe import Recipe
 from omni_pipeline.runtime.placement import SYSFS, Placement, allowed_cpus, cpu_quota
@@ -44,7 +45,7 @@ _MINICPM_ONLY = {
     "step_size",
     "ode_steps",
     "tts_gpu_layers",
-    *(f"sampling.{name}" for name in ("length_penalty", "listen_prob_scale", "max_unit_tokens")),
+    *(f"sampling.{name}" for name in ("length_penalty", "listen_prob_scale", "max_unit_tokens", "max_unit_chars")),
     *(f"sampling.{name}" for name in ("tts_temperature", "tts_repetition_penalty")),
 }
 
@@ -81,7 +82,7 @@ class Lite(Model):
         backend = own_backend(self.settings, "llm")
         modules: dict[str, Callable[[Placement], Module]] = {
             "vad": VadModule,
-            "vpm": partial(TowerModule, models),
+            "vpm": partial(TowerModule, models, EmbeddingCache(self.settings.media_cache_mb * 10**6)),
             "apm": partial(WhisperModule, models),
             "llm": partial(SmolLmModule, backend, models, self.speech_shares_cores()),
             "tts": partial(PhonemeModule, models),
