@@ -57,6 +57,24 @@ def test_daily_omnis_prompt_is_the_harnesss(evaluate, tmp_path, prompts):  # noq
     assert (summary["version"], summary["scores"]["accuracy"]["gate"]["reasons"][0]) == (1, "the weights are seeded")
 
 
+@pytest.fixture
+def downloaded(linked_tiny):
+    """As `download` leaves the bundle: with the makers' reference voice."""
+    (linked_tiny.parent / "assets").mkdir()
+    write_wav(linked_tiny.parent / "assets/HT_ref_audio.wav", loud(2))
+    return linked_tiny
+
+
+def test_a_question_has_a_reference_voice_only_if_one_is_named(evaluate, downloaded, tmp_path, prompts):  # noqa: F811
+    write_video_mme(tmp_path, 1)
+    *_, shown = evaluate("video-mme", "--first=1", model=("-m", downloaded))
+    assert "warning" not in shown
+    own = write_wav(tmp_path / "own.wav", loud(3))
+    evaluate("video-mme", "--first=1", "--ref-audio", own, model=("-m", downloaded), output="own")
+    systems = [prompt.partition("<|im_start|>user")[0] for prompt in prompts]
+    assert systems == [SYSTEM, SYSTEM.replace("<|audio_start|>", "<|audio_start|>[30]")]
+
+
 def test_faults_are_counted_and_named_and_the_next_run_does_only_what_is_left(evaluate, tmp_path, prompts):  # noqa: F811
     table = write_video_mme(tmp_path, 3)
     write_table(tmp_path, [*table[:5], table[5] | {"question": None}])
@@ -104,6 +122,9 @@ def test_what_cannot_run_is_refused_before_anything_loads(refused, tiny, tmp_pat
     assert "no row can be used" in refusal("daily-omni", tmp_path / "test-00000-of-00001.parquet")
     assert "at most 1" in refusal("video-mme", tmp_path, "--subset=10")
     assert "not the folder of an earlier run" in refusal("video-mme", tmp_path, "--against", tmp_path)
+    (tmp_path / "out").touch()
+    assert "is a file: name a folder with -o" in refusal("video-mme", tmp_path)
+    (tmp_path / "out").unlink()
     with open_results(tmp_path / "out"):
         assert "another run is writing" in refusal("video-mme", tmp_path)
     (tmp_path / "data/v0-file.mp4").unlink()
@@ -156,10 +177,11 @@ def stand_ins(cli, tmp_path):
 def test_the_real_programs_are_never_overwritten(refused, stand_ins):
     (stand_ins / "llama-omni-tts-eval").write_bytes(b"\x7fELF")
     assert "is no stand-in" in refused("evaluate", "harness", stand_ins)
+    assert "is a file" in refused("evaluate", "harness", stand_ins / "llama-omni-eval-cli")
 
 
 @pytest.mark.slow
-def test_the_question_program_speaks_the_harnesss_protocol(stand_ins, tiny, tmp_path):
+def test_the_question_program_speaks_the_harnesss_protocol(stand_ins, downloaded, tmp_path):
     Image.fromarray(draw("red", "star", 48)).save(tmp_path / "0.jpg")
     infer = {"type": "infer", "id": "q", "frames": ["0.jpg"], "audios": [str(write_wav(tmp_path / "0.wav", loud(1)))]}
     infer |= {"prompt": "哪个", "max_slice_nums": 0, "n_predict": 2}
@@ -168,7 +190,7 @@ def test_the_question_program_speaks_the_harnesss_protocol(stand_ins, tiny, tmp_
         "-c 40960 -ngl 999 --max-slice-nums 0 --n-predict 128 --temp 0.0 --top-p 0.8 --top-k 100 --repeat-penalty 1.02"
     )
     done = subprocess.run(
-        [stand_ins / "llama-omni-eval-daily-cli", "-m", tiny, *flags.split(), "--seed", "42"],
+        [stand_ins / "llama-omni-eval-daily-cli", "-m", downloaded, *flags.split(), "--seed", "42"],
         input="".join(json.dumps(request, ensure_ascii=False) + "\n" for request in requests).encode(),
         capture_output=True,
         check=True,
@@ -179,6 +201,7 @@ def test_the_question_program_speaks_the_harnesss_protocol(stand_ins, tiny, tmp_
     assert (ready, pong, error["type"]) == ({"type": "ready"}, {"type": "pong"}, "error")
     assert not missing["ok"] and "1.jpg: No such file" in missing["error"]
     assert result == {"type": "result", "id": "q", "ok": True, "response": "That was"}
+    assert b"reference voice: none, as in the harness" in done.stderr
 
 
 @pytest.mark.slow

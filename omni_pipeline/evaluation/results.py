@@ -78,6 +78,8 @@ class Results:
 @contextmanager
 def open_results(folder: Path) -> Iterator[Results]:
     """The folder, for this process alone."""
+    if folder.is_file():
+        raise OmniError(f"{folder} is a file: name a folder with -o")
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock")
     try:

@@ -9,8 +9,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from omni_pipeline import OmniError, Settings, open_engine
-from omni_pipeline.commands.evaluate.loading import open_for_cloning, with_defaults
+from omni_pipeline import OmniError, Settings
+from omni_pipeline.commands.evaluate.loading import open_for_cloning, open_for_questions, with_defaults
+from omni_pipeline.commands.evaluate.showing import show_question_engine
 from omni_pipeline.commands.options import add_settings, read_settings
 from omni_pipeline.commands.view import print_engine
 from omni_pipeline.evaluation.stand_ins import Reply, answer_requests, read_manifest, speak_manifest
@@ -42,6 +43,8 @@ def write_stand_ins(args: argparse.Namespace) -> int:
     for name, value in flatten(read_settings(args).model_dump(exclude_unset=True, exclude_none=True)):
         if name not in ("model", "version"):
             words += ["--set", f"{name}={value.absolute() if isinstance(value, Path) else value}"]
+    if args.folder.is_file():
+        raise OmniError(f"{args.folder} is a file: name a folder for the stand-ins")
     paths = [args.folder / name for name in PROGRAMS]
     for path in paths:
         if path.exists() and not path.read_bytes().startswith(_HEADER):
@@ -106,12 +109,12 @@ def _ask(args: argparse.Namespace) -> int:
         try:
             settings = _settings(args).changed({"conversations": 1})  # the harness asks one question at a time
             require_minicpm(settings, "the harness")
-            engine = open_engine(settings)
+            engine = open_for_questions(settings)
         except OmniError as error:
             send({"type": "fatal", "error": str(error)})
             raise
         with engine:
-            print_engine(engine.describe())
+            show_question_engine(engine)
             defaults = {"n_predict": args.n_predict, "max_slice_nums": args.max_slice_nums}
             answer_requests(engine, sys.stdin.buffer, send, defaults)
     return 0

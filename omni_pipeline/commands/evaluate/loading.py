@@ -27,6 +27,14 @@ def with_defaults(settings: Settings, defaults: Mapping[str, object]) -> Setting
     return settings.changed({name: value for name, value in defaults.items() if name not in chosen})
 
 
+def open_for_questions(settings: Settings) -> Engine:
+    """The harness's prompt has no reference voice, so the bundle's own is left out. `ref_audio` still gives one."""
+    model = find_model(settings)
+    if isinstance(model, Minicpm):
+        model.reference_voice = settings.ref_audio
+    return Engine(model.recipe(), model.settings, progress)
+
+
 def open_for_cloning(settings: Settings) -> Engine:
     """An engine whose every chat will bring a voice, so that `ode_steps` need not be those of the bundle's own."""
     model = find_model(settings)

@@ -15,10 +15,11 @@ from omni_pipeline.commands.evaluate.loading import (
     WHISPER,
     load_whisper,
     open_for_cloning,
+    open_for_questions,
     weights_caveat,
     with_defaults,
 )
-from omni_pipeline.commands.evaluate.showing import counted
+from omni_pipeline.commands.evaluate.showing import counted, show_question_engine
 from omni_pipeline.commands.view import notice, print_engine, progress
 from omni_pipeline.engine.chat import language_of
 from omni_pipeline.evaluation.items import Damaged, Item, Question, Row, Sentence, in_groups
@@ -75,7 +76,6 @@ class SuiteRun(ABC):
         self, engine: Engine, waiting: Sequence[Kind], work: Callable[[list[Kind]], Iterator[Row]], results: Results
     ) -> None:
         results.save({"engine": engine.describe()})
-        print_engine(engine.describe())
         with closing(in_every_seat(engine, in_groups(waiting), work)) as rows:
             for row in counted(rows, len(waiting), self._suite.name):
                 _record(row, results)
@@ -94,7 +94,8 @@ class QuestionRun(SuiteRun):
         if waiting and not any(question.video.exists() for question in items if isinstance(question, Question)):
             raise OmniError(f"none of the videos is there: the first should be {waiting[0].video}")
         if waiting:
-            with open_engine(self._model.settings, progress) as engine:
+            with open_for_questions(self._model.settings) as engine:
+                show_question_engine(engine)
                 self._work_through(engine, waiting, partial(answer_video, engine, self._questions), results)
 
 
@@ -138,6 +139,7 @@ class SpeechRun(SuiteRun):
         waiting = [each for each in sentences if not (_is_done(results.row(each)) and wav_path(folder, each).exists())]
         if waiting:
             with self._open() as engine:
+                print_engine(engine.describe())
                 self._work_through(engine, waiting, partial(speak_sentences, engine, self._language, folder), results)
         rows = {each.id: row for each in sentences if (row := results.row(each)) and "wer" not in row and _is_done(row)}
         if unscored := [each for each in sentences if each.id in rows]:

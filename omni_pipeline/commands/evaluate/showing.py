@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from omni_pipeline import Engine
+from omni_pipeline.commands.view import print_engine
 from omni_pipeline.evaluation.results import SUMMARY, Summary
 from omni_pipeline.evaluation.suites import Measure, Suite
 
@@ -18,6 +20,14 @@ _LOG_EVERY_S = 30
 _NAMED = 5  # of a longer list
 
 T = TypeVar("T")
+
+
+def show_question_engine(engine: Engine) -> None:
+    """With no warning of the missing reference voice, since to follow it would change the prompt."""
+    description = engine.describe()
+    if description["facts"].get("reference voice") == "none":
+        description["facts"]["reference voice"] = "none, as in the harness"
+    print_engine(description)
 
 
 def counted(results: Iterable[T], total: int, label: str) -> Iterator[T]:
