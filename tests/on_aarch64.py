@@ -23,6 +23,9 @@ pytestmark = pytest.mark.timeout(3600)
 RELEASES = sorted(" ".join(TORCH_NPU.values()).split(), key=lambda each: list(map(int, re.findall("[0-9]+", each))))
 OLDEST = torch_for(RELEASES[0])
 NEWEST_FOR_CPU = "2.10.0"  # PyPI's later ones bring gigabytes of CUDA
+# Each CANN's best release, with PyTorch's index and without it.
+PLANNED = {row.split()[0] for row in TORCH_NPU.values()}
+PLANNED |= {each for each in RELEASES if each.startswith(NEWEST_FOR_CPU)}
 SETTINGS = "--backend", "torch", "--device", "cpu", "--threads", "1"
 LIMITS = {"flow": 0.002, "vocoder": 0.005}  # those of the conformance cases, which allow 0.01 for the others
 # One process for all the modules, since importing torch takes a quarter of a minute.
@@ -35,6 +38,32 @@ for module in PROBES:
     files = "--in", f"{folder}/{module}.npz", "--out", f"{folder}/{module}-{side}.npz"
     assert main(["probe", module, *files, *settings]) == 0
 """
+# The LLM's logits after a prompt and after each of three tokens, for each of its features.
+FEED_EACH = """
+import sys
+from pathlib import Path
+import numpy as np
+import torch
+from omni_pipeline import Settings
+from omni_pipeline.backends.builtin.layers import Target
+from omni_pipeline.backends.torch import TorchBackend
+from omni_pipeline.backends.torch.decoder import Features, TorchDecoder
+from omni_pipeline.llm.decoder import Feed
+from omni_pipeline.runtime.placement import Placement
+from omni_pipeline.weights.gguf_file import GgufFile
+from omni_pipeline.weights.hf_config import SparseConfig
+torch.set_num_threads(1)
+file, cpu = GgufFile(Path(sys.argv[1])), Target(torch.device("cpu"))
+few = SparseConfig(kernel_size=2, kernel_stride=1, block_size=4, window_size=4, topk=3, dense_len=21)
+features = {"int8": Features("int8"), "int4": Features("int4"), "sparse": Features(sparse=few)}
+decoders = {name: TorchDecoder(file, cpu, 1, 64, 16, each) for name, each in features.items()}
+decoders["ranks"], _ = TorchBackend(Settings(context=64, tensor_parallel=2)).llm(file, Placement())
+logits = {}
+for name, decoder in decoders.items():
+    logits[name] = [decoder.step([Feed(0, tokens)])[0].logits for tokens in (range(48), [1], [2], [3])]
+    decoder.close()
+np.savez(sys.argv[2], **logits)
+"""
 
 
 @pytest.fixture
@@ -43,9 +72,9 @@ def python(pytestconfig, monkeypatch):
     return lambda torch: emulated.python_with(pytestconfig.cache, torch)
 
 
-@pytest.mark.parametrize("torch_npu", [RELEASES[0], RELEASES[-1]])
+@pytest.mark.parametrize("torch_npu", [RELEASES[0], *sorted(PLANNED)])
 def test_every_dependency_has_a_wheel(torch_npu):
-    wanted = [*emulated.requirements("ray"), f"torch=={torch_for(torch_npu)}", f"torch-npu=={torch_npu}"]
+    wanted = [*emulated.requirements("ray", "evaluate"), f"torch=={torch_for(torch_npu)}", f"torch-npu=={torch_npu}"]
     wanted += ["attrs", "decorator", "scipy"]  # set-up adds them for CANN
     pins = emulated.uv_pip("compile", "3.11", "-", input="\n".join(wanted))
     assert f"torch-npu=={torch_npu}\n" in pins
@@ -65,6 +94,17 @@ def test_every_module_computes_what_it_does_on_this_host(python, tiny, tmp_path,
         errors[module], _ = worst_error(got, wanted)
     print(errors)
     assert all(error <= LIMITS.get(module, 0.01) for module, error in errors.items()), errors
+
+
+@pytest.mark.parametrize("torch", [NEWEST_FOR_CPU, OLDEST])
+def test_small_weights_sparse_attention_and_two_ranks_compute_what_they_do_on_this_host(python, tiny, tmp_path, torch):
+    for side, program in (("here", sys.executable), ("aarch64", python(torch))):
+        emulated.run(program, "-c", FEED_EACH, tiny, tmp_path / side)
+    got, wanted = (np.load(tmp_path / f"{side}.npz") for side in ("aarch64", "here"))
+    errors = {name: worst_error({name: got[name]}, {name: wanted[name]})[0] for name in wanted}
+    print(errors)
+    assert max(errors["int8"], errors["int4"]) <= 0.01, errors  # their products are rounded to bfloat16
+    assert max(errors["sparse"], errors["ranks"]) <= 1e-4, errors
 
 
 @pytest.mark.parametrize("case", ["apm", "apm_ref", "vpm", "llm_window", "tts"])
