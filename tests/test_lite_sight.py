@@ -40,6 +40,11 @@ def test_a_moving_scene_is_encoded_once_a_second_and_only_the_last_is_kept():
     assert looks(pictures, range(5, 30)) == {5: True, 15: True, 25: False}
 
 
+def test_a_picture_a_second_is_looked_at_as_it_comes_however_lately_the_user_began():
+    pictures = [word(""), *[None] * 9, word("cat"), *[None] * 19]
+    assert looks(pictures, range(6, 15)) == {6: True, 10: False}
+
+
 def test_a_new_scene_is_looked_at_at_once():
     assert looks([shape("red")] * 8 + [shape("blue")] * 12, range(5, 12)) == {5: True, 8: False}
 

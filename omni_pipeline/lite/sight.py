@@ -39,14 +39,17 @@ class Gaze:
 
     def __init__(self) -> None:
         self._fresh: Picture | None = None  # the latest picture, until it has been looked at or found unchanged
+        self._fresh_age = 0  # samples since it came
         self._looked_at: NDArray[np.int16] | None = None
         self._look: Look | None = None  # the latest within the user's present turn
         self._wait = 0  # samples until it may look again
 
     def add(self, step: Step, *, began: bool, speaking: bool, ended: bool) -> Look | None:
         """It looks while the user speaks, so that the work is done by the time that their turn has `ended`."""
+        self._fresh_age += len(step.sound)
         if step.pictures:
             self._fresh = step.pictures[-1]
+            self._fresh_age = 0
         self._wait = 0 if began else self._wait - len(step.sound)
         look = None
         if self._fresh is not None and (speaking or (ended and self._looked_at is None)):
@@ -63,7 +66,7 @@ class Gaze:
         if not _differ(thumbnail, self._looked_at):
             return None
         self._looked_at = thumbnail
-        self._wait = _LOOK_EVERY
+        self._wait = _LOOK_EVERY - self._fresh_age  # so that a camera's next picture is looked at as it comes
         if self._look:
             self._look.superseded = True
         self._look = Look(picture)
