@@ -25,6 +25,7 @@ from omni_pipeline.lite.spoken import spoken
         ("It is -5°C.", "It is minus five degrees Celsius."),
         ("All done ✅ see [the guide](https://example.org/start) 😊", "All done see the guide"),
         ("Go to https://www.example.org/a/b?c=1, now.", "Go to example dot org, now."),
+        ("See docs.python.org/3/library, or ask.", "See docs dot python dot org, or ask."),
         ("Write to help@example.org.", "Write to help at example dot org."),
         ("- **Hello** 👩🏽‍🚀 🇫🇷 ❤️ `café` 你好", "Hello café"),
     ],

@@ -9,6 +9,8 @@ from spokenform import prepare
 
 _LINK_TARGET = re.compile(r"(?<=\])\([^\s)]*\)?")  # of Markdown's [text](address)
 _ADDRESS = re.compile(r"\b(?:https?://(?:www\.)?|www\.)([\w-]+(?:\.[\w-]+)*)(?:\S*[\w/])?")
+# With no scheme, only the ending tells an address from "km/h" or "Node.js/Deno".
+_BARE_ADDRESS = re.compile(r"\b((?:[\w-]+\.)+(?:com|org|net|edu|gov|io|ai|co|dev|uk|cn))/(?:\S*[\w/])?")
 _EMAIL = re.compile(r"\b([\w.+-]+)@([\w-]+(?:\.[\w-]+)+)")
 _BULLET = re.compile(r"^\s*[-+•]\s", re.MULTILINE)
 _MARKUP = re.compile(r"[#_`~|\[\]{}\x00-\x1f]|(?<!\d )(?<!\d)\*|\*(?! ?\d)")  # a star between numbers is "times"
@@ -22,7 +24,8 @@ _UNREAD_KINDS = ("So", "Sk", "Me", "Cf", "Co", "Cn", "Cs")  # emoji, and what jo
 def spoken(text: str) -> str:
     """An address is read as its site's name. Emoji, markup, and scripts that the voice cannot read are left out."""
     text = _LINK_TARGET.sub("", text)
-    text = _ADDRESS.sub(lambda address: _dotted(address[1]), text)
+    for pattern in (_ADDRESS, _BARE_ADDRESS):
+        text = pattern.sub(lambda address: _dotted(address[1]), text)
     text = _EMAIL.sub(lambda address: f"{_dotted(address[1])} at {_dotted(address[2])}", text)
     text = _MARKUP.sub(" ", _BULLET.sub(" ", text))
     text = "".join(character if _is_read(character) else " " for character in unicodedata.normalize("NFC", text))
