@@ -199,6 +199,13 @@ def test_a_damaged_folder_is_named(folder, pattern, damage, cause):
         engine_with(folder)
 
 
+def test_of_several_templates_the_default_is_taken(folder):
+    (folder / "chat_template.jinja").unlink()
+    templates = ["unnamed", {"name": "tool_use", "template": "with tools"}, {"name": "default", "template": "plain"}]
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
+    assert HfFolder(folder).meta["tokenizer.chat_template"] == "plain"
+
+
 def test_a_folder_chooses_the_backend_and_sparse_attention_unless_the_user_does(folder):
     edit_config(folder, sparse_config={"topk": 32})
     config = folder / "config.json"
@@ -263,3 +270,11 @@ def test_smollms_tokens_are_those_of_transformers(smollm):
 
 def test_doctor_reads_a_folder(smollm, cli):
     assert "(BF16) is whole, and is a text-only model" in cli("doctor", "-m", smollm, "--device", "cpu")[1]
+
+
+@pytest.mark.parametrize("changes", [{"architectures": ["MistralForCausalLM"]}, {"num_key_value_heads": 5}], ids=str)
+def test_doctor_does_not_offer_minicpms_download_for_a_text_model(folder, cli, changes):
+    edit_config(folder, **changes)
+    code, out, _ = cli("doctor", "-m", folder, "--device", "cpu")
+    assert code == 1
+    assert "mend: docs/models.md lists" in out

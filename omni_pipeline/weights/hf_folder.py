@@ -175,7 +175,8 @@ class HfFolder(ModelFile):
             return self.read_text("chat_template.jinja")
         template = self.read_json("tokenizer_config.json", optional=True).get("chat_template")
         if isinstance(template, list):  # several, by name
-            return next((each.get("template") for each in template if each.get("name") == "default"), None)
+            named = (each for each in template if isinstance(each, dict))
+            return next((each.get("template") for each in named if each.get("name") == "default"), None)
         return template
 
 

@@ -28,7 +28,7 @@ def check_model(model: Model, devices: Mapping[str, str]) -> Finding:
         model.check()
         check_llm(llm, settings, devices["llm"])
     except OmniError as fault:
-        return model_fault(fault)
+        return model_fault(fault, text_only=isinstance(model, TextModel))
     kinds = ", ".join(sorted({llm.tensors[name].type_name for name in offloaded(llm, -1)}))
     if settings.llm_quant:
         kinds += f", to run as {settings.llm_quant}"
@@ -48,7 +48,9 @@ def check_reference(model: Minicpm) -> Finding:
     return ok("reference", f"the voice in the prompt is {model.reference_voice}")
 
 
-def model_fault(fault: OmniError) -> Finding:
+def model_fault(fault: OmniError, *, text_only: bool) -> Finding:
+    if text_only:
+        return error("model", str(fault), "docs/models.md lists the text models that each backend runs")
     return error("model", str(fault), "`omni-pipeline download` fetches the F16 release, and resumes")
 
 

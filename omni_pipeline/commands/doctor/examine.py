@@ -16,6 +16,7 @@ from omni_pipeline.recipes import find_model
 from omni_pipeline.recipes.minicpm import Minicpm
 from omni_pipeline.recipes.model import Model
 from omni_pipeline.settings import Settings
+from omni_pipeline.weights.hf_folder import find_hf_folder
 
 
 def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Finding]:
@@ -48,7 +49,11 @@ def examine(settings: Settings, hardware: Hardware, sysfs: Path) -> Iterator[Fin
         yield from software.check_llama(max(decoders))  # "cpu" sorts first
     yield from software.check_omni(settings, needed=len(with_torch) < len(devices))
 
-    about_model = capacity.model_fault(fault) if fault else capacity.check_model(model, devices)
+    if fault:
+        is_folder = settings.model is not None and find_hf_folder(settings.model) is not None
+        about_model = capacity.model_fault(fault, text_only=is_folder)
+    else:
+        about_model = capacity.check_model(model, devices)
     yield about_model
     if about_model.level == "ok" and isinstance(model, Minicpm):
         yield capacity.check_reference(model)
