@@ -22,6 +22,8 @@ from omni_pipeline.lite.spoken import spoken
             "In nineteen sixty nine, three point five percent paid three pounds and fifty pence.",
         ),
         ("He came 2nd, with $1.5 million.", "He came second, with one point five million dollars."),
+        ("It orbits the Sun. The cat sat. His name is Max.", "It orbits the Sun. The cat sat. His name is Max."),
+        ("Prof. Lee vs. Mt. Fuji.", "Professor Lee versus Mount Fuji."),
         ("It is -5°C.", "It is minus five degrees Celsius."),
         ("All done ✅ see [the guide](https://example.org/start) 😊", "All done see the guide"),
         ("Go to https://www.example.org/a/b?c=1, now.", "Go to example dot org, now."),

@@ -16,6 +16,8 @@ _BULLET = re.compile(r"^\s*[-+•]\s", re.MULTILINE)
 _MARKUP = re.compile(r"[#_`~|\[\]{}\x00-\x1f]|(?<!\d )(?<!\d)\*|\*(?! ?\d)")  # a star between numbers is "times"
 # eSpeak spells out a sign's CAT. In lower case it still spells the initials that it knows or cannot pronounce.
 _CAPITALS = re.compile(r"\b[A-Z]{3,}\b")
+_SHORT_FORMS = {"Mt": "Mount", "Prof": "Professor", "vs": "versus"}  # eSpeak knows Mr, Dr, St and etc, but not these
+_SHORT_FORM = re.compile(rf"\b({'|'.join(_SHORT_FORMS)})\b\.?")
 _LAST_LATIN = 0x24F
 _READ_SYMBOLS = "°"
 _UNREAD_KINDS = ("So", "Sk", "Me", "Cf", "Co", "Cn", "Cs")  # emoji, and what joins and tints them
@@ -29,7 +31,9 @@ def spoken(text: str) -> str:
     text = _EMAIL.sub(lambda address: f"{_dotted(address[1])} at {_dotted(address[2])}", text)
     text = _MARKUP.sub(" ", _BULLET.sub(" ", text))
     text = "".join(character if _is_read(character) else " " for character in unicodedata.normalize("NFC", text))
-    text = prepare(" ".join(text.split()), language="en").spoken_text
+    # Its abbreviations take a sentence's last word for one: "the Sun." would be "the Sunday".
+    text = prepare(" ".join(text.split()), language="en", expand_abbreviations=False).spoken_text
+    text = _SHORT_FORM.sub(lambda short: _SHORT_FORMS[short[1]], text)
     return _CAPITALS.sub(lambda word: word[0].lower(), text)
 
 
