@@ -32,8 +32,10 @@ def faulty(folder, tiny, *flags, env=None):
 def holding(server, stage):
     (server.folder / f"{stage}.held").unlink(missing_ok=True)
     (server.folder / f"{stage}.hold").touch()
-    yield (server.folder / f"{stage}.held").exists
-    (server.folder / f"{stage}.hold").unlink()
+    try:
+        yield (server.folder / f"{stage}.held").exists
+    finally:
+        (server.folder / f"{stage}.hold").unlink()
 
 
 def talks(server):

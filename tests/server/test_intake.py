@@ -3,6 +3,7 @@
 import io
 import socket
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -18,6 +19,7 @@ from omni_pipeline import ContextError, Frame, OmniError, Options
 from omni_pipeline.server import intake, media
 from omni_pipeline.server.demo.messages import ChatInput
 from omni_pipeline.server.intake import Intake
+from omni_pipeline.server.openai.messages import read_messages
 from omni_pipeline.server.openai.realtime.listener import Listener
 from omni_pipeline.server.openai.request import Completion
 from omni_pipeline.server.wire import parse
@@ -61,6 +63,11 @@ def read_chat(*parts, context=0, gone=lambda: False):
     return message.content
 
 
+def read_completion(messages, context=0):
+    engine = SimpleNamespace(abilities={"sound", "pictures"})
+    return read_messages(parse(Completion, {"messages": messages}).messages, engine, Intake(context))
+
+
 def forbid_decoding(monkeypatch):
     for module, name in ((media, "SoundTrack"), (intake, "Recording"), (intake, "read_picture")):
         monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("it was decoded"))
@@ -71,7 +78,7 @@ def test_a_joined_mp3_is_heard_whole(server, shared):
     part = sound_part(b64(path.read_bytes()))
     with av.open(str(path)) as container:
         seconds = sum(packet.duration * packet.time_base for packet in container.demux() if packet.size)
-    (message,) = parse(Completion, {"messages": user(part)}).read(Intake())
+    (message,) = read_completion(user(part))
     assert len(message.content[0]) / 16000 == pytest.approx(float(seconds), abs=0.25)
     assert ask(server, user(part)).choices[0].message.content == CHAT_REPLY
 
@@ -83,7 +90,7 @@ def test_sound_over_the_total_is_refused_before_any_is_decoded(server, monkeypat
     assert refusal.value.status_code == 413
     forbid_decoding(monkeypatch)
     with pytest.raises(OmniError, match="1800 s in all"):
-        parse(Completion, {"messages": user(*parts[:2]) * 2}).read(Intake())
+        read_completion(user(*parts[:2]) * 2)
     with pytest.raises(OmniError, match="1800 s in all"):
         read_chat(*[video(500, 32, 32)] * 4)
 
@@ -92,9 +99,9 @@ def test_a_file_that_understates_its_length_meets_the_same_total(monkeypatch):
     monkeypatch.setattr(intake, "stated_seconds", lambda *_: 0)
     monkeypatch.setattr(intake, "LONGEST_REQUEST_S", 4)
     part = sound_part(silent_flac(2))
-    assert len(parse(Completion, {"messages": user(part, part)}).read(Intake())[0].content) == 2
+    assert len(read_completion(user(part, part))[0].content) == 2
     with pytest.raises(OmniError, match="4 s in all"):
-        parse(Completion, {"messages": user(part, part, part)}).read(Intake())
+        read_completion(user(part, part, part))
 
 
 def test_pictures_that_the_context_cannot_hold_are_refused_before_decoding(monkeypatch):
@@ -115,7 +122,7 @@ def test_a_video_may_last_600_seconds_and_no_more():
 def test_forty_seconds_of_4k_and_22_photos_are_shrunk_and_taken():
     frames = read_chat(video(40, 3840, 2160), context=4096)
     assert [frame.pictures[0].shape for frame in frames] == [(948, 1686, 3)] * 40
-    (message,) = parse(Completion, {"messages": user(*[photo()] * 22)}).read(Intake(4096))
+    (message,) = read_completion(user(*[photo()] * 22), context=4096)
     assert [picture.shape for picture in message.content] == [(1735, 2313, 3)] * 22
     assert message.content[0][0, 0].tolist() == pytest.approx((200, 30, 30), abs=2)
 

@@ -143,7 +143,7 @@ def test_clients_that_hang_up_while_they_start_lose_nobody_a_seat(server):
         for _ in range(SEATS):
             with server.connect() as client:
                 client.send(json.dumps({"type": "session.init"}))
-        until(held)
+                until(held)  # the first has then reached the LLM, and the others start behind it
     until(lambda: not server.metric("omni_conversation_active"))
     with calls(server, SEATS):
         assert server.metric("omni_conversation_active") == SEATS
