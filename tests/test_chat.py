@@ -249,7 +249,7 @@ def test_speech_can_be_switched_between_replies(engine):
     [
         ([], {}, "one or more messages"),
         ("Hello", {}, "one or more messages"),
-        ([Message("tool", "x")], {}, "role should be"),
+        ([Message("narrator", "x")], {}, "role should be"),
         ([Message("user", [3])], {}, "not int"),
         ([Message("user", [quiet(0)])], {}, "no samples"),
         ([Message("user", [PICTURE / 2])], {}, "uint8"),
