@@ -56,7 +56,7 @@ def write_model(layers: int, path: Path) -> None:
 
 
 def load(model: Path, settings: Settings) -> float:
-    """The MB that loading and a first pass add to the process; with ranks, all that the largest of them takes."""
+    """The MB that loading and a first pass add to this process, or to the largest rank, which has the same imports."""
     importlib.import_module(_LIBRARIES[settings.backend])
     placement = place(settings, ["llm"])["llm"]
     file = llm_to_load(GgufFile(model), settings, placement)
@@ -67,7 +67,7 @@ def load(model: Path, settings: Settings) -> float:
     decoder.step([Feed(0, [0])])
     return_freed_memory()
     ranks = [rank.memory_info().rss for rank in process.children()]
-    return max(ranks, default=process.memory_info().rss - before) / 1e6
+    return (max(ranks, default=process.memory_info().rss) - before) / 1e6
 
 
 def run() -> Figures:

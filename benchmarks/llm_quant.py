@@ -95,7 +95,8 @@ def main() -> None:
     variants = {name: base.changed({"llm_quant": quant, "sampling.temperature": 0}) for name, quant in VARIANTS.items()}
     placement = find_model(base).placements["llm"]
     files = {name: llm_to_load(GgufFile(model), settings, placement) for name, settings in variants.items()}
-    print(", ".join(f"{name} {file.nbytes / 1e6:.0f} MB" for name, file in files.items()))
+    if args.backend == "builtin":  # the torch backend rounds as it loads, and has no smaller file
+        print(", ".join(f"{name} {file.nbytes / 1e6:.0f} MB" for name, file in files.items()))
     if args.perplexity:
         found = {name: perplexity_on_prose(file, variants[name], args.perplexity) for name, file in files.items()}
         for name, value in found.items():
