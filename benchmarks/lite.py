@@ -1,4 +1,4 @@
-"""`lite` in real time: first audio, compute RTF, playback gaps and peak memory, over several runs of each input."""
+"""`lite` in real time: first audio, compute RTF, playback gaps, peak memory, and how soon an interruption stops it."""
 
 from __future__ import annotations
 
@@ -14,22 +14,30 @@ import av
 import numpy as np
 import soxr
 from harness import RATE, Figures, interleave, run_duplex, write_wav
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
 
 from omni_pipeline.events import Floats
 from omni_pipeline.lite.espeak import phonemes
-from omni_pipeline.lite.models import find_models, read_json
+from omni_pipeline.lite.models import read_json
 from omni_pipeline.lite.piper import PiperFlow, PiperVocoder
 from omni_pipeline.perf.analysis import analyse
 from omni_pipeline.perf.reading import read_report
 
 QUESTION = "Please look at this picture and tell me. What colour is the shape?"  # about three seconds
+STORY, CUTTING_IN = "Tell me a long story about a lighthouse.", "Stop. What is the capital of Italy?"
+_VOICE = "en/en_US/john/medium/en_US-john-medium.onnx"
 _VIDEO_S = 6
+_CUT_IN_S = 8
+_AUDIBLE = 0.01  # of full scale
+# A file's frame is pushed when its first sample is due. A microphone would deliver it only after its last.
+_FRAME_MS = 100
 
 
 def speaker() -> Callable[[str], Floats]:
-    """Speaks a text in `lite`'s own voice, at 16 kHz."""
-    models = find_models(vision=False)
+    """Speaks a text at 16 kHz. The voice is not `lite`'s own, whose short questions Whisper often mishears."""
+    files = {"voice": _VOICE, "voice_config": f"{_VOICE}.json"}
+    models = {role: Path(hf_hub_download("rhasspy/piper-voices", name)) for role, name in files.items()}
     rate = read_json(models["voice_config"])["audio"]["sample_rate"]
     flow, vocoder = PiperFlow(models, 1, np.random.default_rng(0)), PiperVocoder(models, 1)
     return lambda text: soxr.resample(vocoder(flow(phonemes(text, "en"), np.random.default_rng(0))), rate, RATE)
@@ -53,7 +61,14 @@ def write_moving_disc(path: Path, sound: Floats) -> str:
     return str(path)
 
 
-def measure(*flags: str) -> Figures:
+def talked_over(say: Callable[[str], Floats]) -> Floats:
+    """A request for a story, and another question whose first audible sample comes at `_CUT_IN_S`."""
+    story, question = say(STORY), say(CUTTING_IN)
+    onset = int(np.argmax(np.abs(question) > _AUDIBLE))
+    return np.concatenate([np.pad(story, (0, _CUT_IN_S * RATE - len(story))), question[onset:]])
+
+
+def measure(*flags: str, cut_in_s: float | None = None) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         run_duplex([sys.executable, "-m", "omni_pipeline.duplex", *flags], Path(folder))
         run = analyse(read_report(Path(folder)))
@@ -66,27 +81,33 @@ def measure(*flags: str) -> Figures:
         "playback gaps": run.playback.gaps,
         "peak memory, MB": run.report.own["peak_memory_mb"],
     }
-    if run.report.interruptions:
-        figures["first cut, ms into the run"] = run.report.interruptions[0].time
+    if cut_in_s is not None:
+        cuts = [cut for cut in run.report.interruptions if cut.heard_s]
+        if not cuts:
+            sys.exit(f"no speech was stopped by the question at {cut_in_s} s")
+        figures["speech stops after, ms"] = cuts[0].time + _FRAME_MS - 1000 * cut_in_s
     return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recordings", type=Path, nargs="*", help="run in turn with the three inputs of its own")
+    parser.add_argument("recordings", type=Path, nargs="*", help="run in turn with the four inputs of its own")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    spoken = speaker()(QUESTION)
+    say = speaker()
+    spoken = say(QUESTION)
     print(f"the question lasts {len(spoken) / RATE:.1f} s")
     sound = np.pad(spoken, (RATE // 2, 0))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         question = write_wav(folder / "question.wav", sound)
+        interrupted = write_wav(folder / "interrupted.wav", talked_over(say))
         disc(200).save(folder / "disc.png")
         ways = {
             "no picture": partial(measure, "--input", question),
             "a new picture": partial(measure, "--input", question, "--image", str(folder / "disc.png")),
             "a moving picture": partial(measure, "--input", write_moving_disc(folder / "disc.mp4", sound)),
+            "an interruption": partial(measure, "--input", interrupted, cut_in_s=_CUT_IN_S),
         }
         for recording in args.recordings:
             ways[str(recording)] = partial(measure, "--input", str(recording.absolute()))
@@ -94,7 +115,7 @@ def main() -> None:
     for title, results in measured.items():
         print(title)
         for figure in results[0]:
-            values = [result[figure] for result in results if figure in result]
+            values = [result[figure] for result in results]
             print(f"  {figure:28}{median(values):8.4g}  ({min(values):.4g} to {max(values):.4g})")
 
 
