@@ -175,6 +175,7 @@ class Device(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.__name__, kwargs or {}
+        kwargs.pop("pin_memory", None)  # this torch has no pinned memory
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor) and each.dim()]
         if any(each.is_meta for each in tensors):
             self.calls += 1

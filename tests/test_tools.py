@@ -77,6 +77,11 @@ def wants(tiny, monkeypatch):
     names = Bundle(tiny).llm.key("tokenizer.ggml.tokens")
     draw, add = writer.draw, writer.Writer._add
 
+    def only_masked(self, logits, constraint, besides):
+        allowed = constraint.allowed()
+        allowed[list(besides)] = True
+        logits[~allowed] = -float("inf")
+
     def script(text):
         left = [names.index(each) for each in text.replace(" ", "Ġ").replace("\n", "Ċ")] + [names.index("<|im_end|>")]
 
@@ -89,11 +94,7 @@ def wants(tiny, monkeypatch):
 
         monkeypatch.setattr(writer, "draw", scripted)
         monkeypatch.setattr(writer.Writer, "_add", added)
-        monkeypatch.setattr(
-            writer.Writer,
-            "_constrain",
-            lambda _, logits, rules, __: logits.__setitem__(~rules.allowed(), -float("inf")),
-        )
+        monkeypatch.setattr(writer.Writer, "_constrain", only_masked)
 
     return script
 
