@@ -1,4 +1,7 @@
-"""How often a model chooses the right tool, or rightly none. The requests and their answers are model-written."""
+"""How often a model chooses the right tool, or rightly none, and how often it then passes the result on.
+
+The requests and their answers are model-written.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
-from omni_pipeline import Engine, Message, Settings, Tool, ToolCall, open_engine
+from omni_pipeline import Engine, Message, Settings, Text, Tool, ToolCall, open_engine
 
 
 def tool(name: str, description: str, parameter: str, kind: str = "string") -> Tool:
@@ -57,6 +60,13 @@ NO_TOOL = [
     "How are you today?",
     "When did Mozart die?",
 ]
+# By tool: a result, and the word of it that the answer should hold.
+RESULTS = {
+    "track_order": ('{"status": "at the depot", "town": "Dundee"}', "Dundee"),
+    "play_music": ("Playing the album Greatest Hits", "Greatest Hits"),
+    "stock_price": ('{"price": 63, "currency": "EUR"}', "63"),
+    "turn_on_light": ("Failed: the hub is offline", "offline"),
+}
 _MOST_TOKENS = 40  # enough for a call, and for words that turn into one
 
 
@@ -67,11 +77,22 @@ def first_call(engine: Engine, request: str) -> ToolCall | None:
         return next((event for event in chat.events() if isinstance(event, ToolCall)), None)
 
 
+def passes_result_on(engine: Engine, request: str, call: ToolCall) -> bool:
+    result, word = RESULTS[call.name]
+    messages = [Message("user", request), Message("assistant", "", [call]), Message("tool", result)]
+    with engine.chat() as chat:
+        chat.ask(messages, tools=TOOLS, max_tokens=_MOST_TOKENS)
+        chat.end()
+        answer = "".join(event.text for event in chat.events() if isinstance(event, Text))
+    print(f"{'':40}{answer!r}")
+    return word.lower() in answer.lower() and "<tool_" not in answer
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", type=Path, help="lite, unless one is named")
     settings = Settings(model=parser.parse_args().model, speech=False, vision=False)
-    right = exact = wrong = 0
+    right = exact = wrong = passed_on = 0
     with open_engine(settings) as engine:
         for name, requests in WANTED.items():
             for request, value in requests.items():
@@ -79,6 +100,7 @@ def main() -> None:
                 print(f"{request:40}{f'{call.name} {call.arguments}' if call else 'words'}")
                 if call and call.name == name:
                     right += 1
+                    passed_on += passes_result_on(engine, request, call)
                     exact += [str(each).lower() for each in json.loads(call.arguments).values()] == [str(value).lower()]
                 elif call:
                     wrong += 1
@@ -87,6 +109,7 @@ def main() -> None:
     print(
         f"of {count} requests for a tool: {right} got the right one ({exact} with the right argument), {wrong} another"
     )
+    print(f"of those {right} calls: {passed_on} had their result passed on")
     print(f"of {len(NO_TOOL)} that need none: {needless} got a call")
 
 

@@ -17,8 +17,9 @@ from omni_pipeline.lite.models import Models
 from omni_pipeline.lite.playback import Reply
 from omni_pipeline.lite.script import Script
 from omni_pipeline.lite.tool_choice import with_call_decided
+from omni_pipeline.lite.tool_results import SmolLayout
 from omni_pipeline.lite.vlm_layout import VlmLayout
-from omni_pipeline.llm.layout import ChatMl, Entry, plain_instruction
+from omni_pipeline.llm.layout import Entry, plain_instruction
 from omni_pipeline.llm.module import LanguageModule
 from omni_pipeline.llm.prefix import RollingCache
 from omni_pipeline.llm.tokenizer import Piece
@@ -34,7 +35,7 @@ class SmolModel(LanguageModule):
     """One of the two language models."""
 
     def __init__(
-        self, backend: BuiltinBackend, file: GgufFile, placement: Placement, layout: type[ChatMl | VlmLayout]
+        self, backend: BuiltinBackend, file: GgufFile, placement: Placement, layout: type[SmolLayout | VlmLayout]
     ) -> None:
         self._vocabulary = Vocabulary(file)
         self._layout = layout
@@ -57,7 +58,7 @@ class SmolLmModule(Module):
         text_file = loadable_llm(models)
         seeing_file = loadable_llm(models, "vlm") if "vlm" in models else None
         self._shared_cores = shared_cores
-        self._text = SmolModel(backend, text_file, placement, ChatMl)
+        self._text = SmolModel(backend, text_file, placement, SmolLayout)
         self._seeing = SmolModel(backend, seeing_file, placement, VlmLayout) if seeing_file else None
 
     def warm_up(self) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from omni_pipeline.inputs import Request
+from omni_pipeline.lite.tool_results import ResultsInWords
 from omni_pipeline.llm.decoder import Position
-from omni_pipeline.llm.layout import Entry, Layout
+from omni_pipeline.llm.layout import Entry
 from omni_pipeline.llm.tokenizer import Piece, Tokenizer, positions
 from omni_pipeline.llm.vocabulary import Vocabulary
 
 PICTURE_MARKS = 3  # the tokens around a picture's embeddings
 
 
-class VlmLayout(Layout):
+class VlmLayout(ResultsInWords):
     """`<|im_start|>`, and for each message `Role:`, its content, `<end_of_utterance>` and a newline."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, instruction: str = "") -> None:

@@ -103,7 +103,7 @@ class Layout(ABC):
         if history[0].role != "system":
             history = [Entry("system", [[self._instruction]] if self._instruction else []), *history]
         system = history[0]
-        paragraph = _whole(["\n", *note] if system.items else note)
+        paragraph = joined_texts(["\n", *note] if system.items else note)
         return [replace(system, items=[*system.items, paragraph]), *history[1:]]
 
     def _with_calls_as_text(self, history: Sequence[Entry]) -> Sequence[Entry]:
@@ -119,13 +119,13 @@ class Layout(ABC):
 
     def _calling(self, entry: Entry) -> Entry:
         said = [item for item in entry.items if any(not isinstance(piece, str) or piece for piece in item)]
-        return replace(entry, items=[*said, _whole(self.call_format.write(entry.calls, self.spell))], calls=())
+        return replace(entry, items=[*said, joined_texts(self.call_format.write(entry.calls, self.spell))], calls=())
 
     def _result(self, entry: Entry) -> list[Piece]:
-        return _whole([*self.spell("<tool_response>\n"), *entry.joined(), *self.spell("\n</tool_response>")])
+        return joined_texts([*self.spell("<tool_response>\n"), *entry.joined(), *self.spell("\n</tool_response>")])
 
 
-def _whole(pieces: Sequence[Piece]) -> list[Piece]:
+def joined_texts(pieces: Sequence[Piece]) -> list[Piece]:
     """Neighbouring texts as one."""
     whole: list[Piece] = []
     for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str)):

@@ -6,7 +6,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Literal
+from typing import Literal, get_args
 
 import av
 import jsonschema
@@ -17,6 +17,7 @@ import soundfile
 from helpers import loud, transcribe
 from hypothesis import given
 from hypothesis import strategies as st
+from openai.types import ReasoningEffort
 from openai.types.chat import ChatCompletion
 from openai_client import WEATHER, call, client_of, france, pcm
 from pydantic import BaseModel
@@ -134,6 +135,12 @@ def test_thoughts_come_apart_within_their_budget(server):
     assert "".join(delta.audio.transcript or "" for delta in streamed if delta.audio) == CHAT_REPLY
 
 
+def test_every_effort_that_the_package_has_is_taken():
+    for effort in get_args(get_args(ReasoningEffort)[0]):
+        request = parse(Completion, {"messages": HELLO, "reasoning_effort": effort})
+        assert request.arguments(SimpleNamespace(abilities={"thinking"}))["thinking"] == (effort != "none")
+
+
 def test_a_stop_string_ends_the_text(server):
     choice = ask(server, stop=["y ent", "never"]).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("That was m", "stop")
@@ -185,6 +192,16 @@ FORCED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name
 
 def with_parameters(parameters, **more):
     return {"tools": [{"type": "function", "function": {"name": "f", "parameters": parameters, **more}}]}
+
+
+def only_of(tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_only_an_allowed_tool_is_called(server, tool):
+    reply = ask(server, tools=TOOLS, tool_choice=only_of([tool]), parallel_tool_calls=False)
+    assert [each.function.name for each in reply.choices[0].message.tool_calls] == [tool["function"]["name"]]
 
 
 def test_a_call_is_the_same_whole_and_streamed_and_its_result_is_read(server):
@@ -259,6 +276,12 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         (with_parameters({"required": 3}), "invalid_function_parameters", "tools[0].function.parameters"),
         (with_parameters(UNIQUE, strict=True), "invalid_function_parameters", "tools[0].function.parameters"),
         (FORCED | {"tools": TOOLS[1:]}, "invalid_value", "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function"}}, "missing_required_parameter", "tool_choice"),
+        ({"tools": TOOLS[:1], "tool_choice": only_of(TOOLS)}, "invalid_value", "tool_choice"),
+        (
+            {"messages": [{"role": "user", "tool_calls": [{"function": {"name": "f"}}]}]},
+            *("invalid_value", "messages[0].tool_calls"),
+        ),
         ({"tools": TOOLS, "tool_choice": "any"}, "invalid_value", "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "invalid_value", "response_format.type"),
     ],
@@ -331,3 +354,15 @@ def test_the_guard_and_a_client_that_hangs_up(tiny, tmp_path):
 def test_lite_answers_a_spoken_question_aloud(lite_server):
     reply = ask(lite_server, user(clip(france())), **SPOKEN, audio={"voice": "alloy", "format": "wav"})
     assert "Paris" in transcribe(*soundfile.read(io.BytesIO(base64.b64decode(reply.choices[0].message.audio.data))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_lite_answers_from_a_result_and_neither_calls_again_nor_shows_tags(lite_server, choice):
+    messages = [{"role": "user", "content": "What is the weather in London?"}]
+    called = ask(lite_server, messages, tools=TOOLS).choices[0].message
+    result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": '{"sky":"snow","celsius":-2}'}
+    (answer,) = ask(lite_server, [*messages, called.to_dict(), result], tools=TOOLS, tool_choice=choice).choices
+    assert (answer.finish_reason, answer.message.tool_calls) == ("stop", None)
+    assert "snow" in answer.message.content.lower()
+    assert not {"<", "{"} & set(answer.message.content)

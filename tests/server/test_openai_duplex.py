@@ -72,3 +72,16 @@ def test_lite_answers_a_muted_client_and_gives_way_to_a_real_one(lite_server):
         events = c.through("response.done")
         assert (events[-1].response.status_details.reason, len(of("speech_started", events))) == ("turn_detected", 1)
         assert "Paris" in words(c.through("response.done"))
+
+
+@pytest.mark.slow
+def test_a_turn_that_is_committed_after_its_pause_is_still_answered(lite_server):
+    with call(lite_server, model="lite-duplex") as c:
+        c.update(output_modalities=["text"], audio={"input": {"turn_detection": None}})
+        c.speak(quiet(0.5), france(), quiet(1))
+        c.api.input_audio_buffer.commit()
+        c.api.response.create()
+        events = [c.receive()]
+        while events[-1].type != "response.done":  # if the model is first, the client's response is refused
+            events.append(c.receive())
+    assert "Paris" in words(events)

@@ -15,6 +15,7 @@ import pytest
 import soundfile
 import soxr
 from helpers import ROOT, loud, quiet, transcribe
+from openai.types import realtime
 from openai_client import WEATHER, call, france, of, sound, words
 from serving import CHAT_REPLY, Server, b64, picture, until
 from websockets.sync.client import connect
@@ -134,6 +135,11 @@ def test_a_bad_event_gets_openais_error_and_the_session_goes_on(server):
         (create(type="message", role="user", content=[], id="mine"), "item_create_duplicate_item_id", None),
         (create(type="message", role="user", content=url), "invalid_value", "item.content[0].image_url"),
         (create(type="message", content=[]), "missing_required_parameter", "item.role"),
+        (
+            create(type="message", role="user", content=[{"type": "input_text"}]),
+            *("missing_required_parameter", "item.content[0].text"),
+        ),
+        (create(type="function_call_output", call_id="x"), "missing_required_parameter", "item.output"),
         (create(type="function_call_output", call_id="x", output=""), "invalid_tool_call_id", "item.call_id"),
         ({"type": "session.update"}, "missing_required_parameter", "session"),
         (
@@ -141,6 +147,8 @@ def test_a_bad_event_gets_openais_error_and_the_session_goes_on(server):
             *("integer_below_min_value", "response.max_output_tokens"),
         ),
         ({"type": "response.create", "response": {"tool_choice": "required"}}, "invalid_value", "tool_choice"),
+        ({"type": "response.create", "response": {"audio": "on"}}, "invalid_type", "response.audio"),
+        ({"type": "response.create", "response": {"instruction": "x"}}, "unknown_parameter", "response.instruction"),
         ({"type": "response.cancel"}, "response_cancel_not_active", None),
     ]
     with call(server) as c:
@@ -173,6 +181,21 @@ def test_a_field_that_cannot_be_used_costs_no_other(server):
     assert shown.audio.input.turn_detection.threshold == 0.5
 
 
+def test_a_misspelt_field_is_named_and_every_field_of_the_package_passes(server):
+    def nulls(*kinds):
+        return {name: None for kind in kinds for name in kind.model_fields}
+
+    heard, said = nulls(realtime.RealtimeAudioConfigInput), nulls(realtime.RealtimeAudioConfigOutput)
+    session = nulls(realtime.RealtimeSessionCreateRequest, realtime.RealtimeResponseCreateParams)
+    session |= {"audio": {"input": heard, "output": said}, "input_audio_noise_reduction": {}, "next_years_field": 1}
+    with call(server) as c:
+        c.update(**session)
+        c.api.session.update(session={"instructions": "Be brief.", "audio": {"input": {"turn_detecton": None}}})
+        error = c.refusal()
+        assert (error.code, error.param) == ("unknown_parameter", "session.audio.input.turn_detecton")
+        assert c.receive().session.instructions == "Be brief."
+
+
 def test_the_assistant_greets_first_and_its_items_can_be_sent_back(server):
     with call(server) as c:
         events = c.respond(instructions="Welcome the caller in one sentence.")
@@ -193,6 +216,7 @@ def test_a_response_outside_the_conversation_waits_and_adds_nothing(server):
         c.api.response.create(response=aside | {"input": [{"type": "item_reference", "id": asked.id}]})
         first, second = c.through("response.done"), c.through("response.done")
     assert (first[-1].response.metadata, second[-1].response.metadata) == (None, {"for": "log"})
+    assert (first[-1].response.conversation_id[:5], second[-1].response.conversation_id) == ("conv_", None)
     assert (words(second), of("conversation.item.added", second)) == (CHAT_REPLY, [])
 
 
@@ -230,6 +254,7 @@ def test_the_model_always_gets_a_user_to_answer_and_each_result_after_its_call()
         " ".join(each.role for each in messages) == "system user assistant user assistant tool tool user assistant user"
     )
     assert [each.content for each in (*messages[5:7], messages[-1])] == ["A", "B", "Say goodbye."]
+    assert [as_messages([], "Be brief.", cue)[-1].content for cue in ("Greet.", None)] == ["Greet.", "Hello."]
 
 
 @pytest.mark.parametrize(("name", "subtype"), [("g711_ulaw", "ULAW"), ("g711_alaw", "ALAW")])

@@ -83,6 +83,9 @@ class CompletionMessage(Wire):
     def read(self, where: str, intake: Intake) -> Message:
         if "content" not in self.model_fields_set and not self.tool_calls and self.transcript is None:
             raise missing(f"{where}.content")
+        with blaming(f"{where}.tool_calls"):
+            if self.tool_calls and self.role != "assistant":
+                raise OmniError(f"{where}: only the assistant's messages have tool_calls")
         parts = [each for at, part in enumerate(self.content) for each in part.read(f"{where}.content.{at}", intake)]
         calls = [ToolCall(name=call.name, arguments=call.arguments or "{}") for call in self.tool_calls]
         return Message("system" if self.role == "developer" else self.role, parts or self.transcript or "", calls)

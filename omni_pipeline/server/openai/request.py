@@ -74,7 +74,7 @@ class Completion(Knobs):
     include_usage: bool | None = field_at("stream_options.include_usage")
     max_tokens: TokenLimit = field_at("max_completion_tokens", "max_tokens", "n_predict")
     stop: Annotated[list[Stop], BeforeValidator(_as_list)] = Field(default_factory=list, max_length=16)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     thinking: bool | None = field_at("chat_template_kwargs.enable_thinking")
     thinking_budget: int | None = Field(default=None, ge=0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from omni_pipeline import Tool
 from omni_pipeline.llm.form import check_tool
@@ -34,9 +34,15 @@ class Function(Wire):
         return tool
 
 
+class AllowedTools(Wire):
+    mode: Literal["auto", "required"]
+    tools: list[Function] = Field(max_length=MOST_TOOLS)
+
+
 class ToolChoice(Wire):
-    type: Literal["auto", "none", "required", "function"]
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
     name: str | None = field_at("function.name", "name")
+    allowed_tools: AllowedTools | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -48,16 +54,31 @@ class ToolChoice(Wire):
         return choice
 
     def describe(self) -> str | Json:
-        return self.model_dump() if self.type == "function" else self.type
+        if self.type in ("function", "allowed_tools"):
+            return self.model_dump(exclude_none=True)
+        return self.type
 
 
 def tool_arguments(tools: Sequence[Tool], choice: ToolChoice | None, parallel: bool | None) -> dict[str, Any]:
     """Those of `Chat.ask`."""
     chosen: str | Tool | None = choice.type if choice else "auto"
     if choice and choice.type == "function":
-        chosen = next((tool for tool in tools if tool.name == choice.name), None)
-        if chosen is None:
-            raise ApiError(f"tool_choice names {choice.name}, which is not in tools", "invalid_value", "tool_choice")
+        chosen = _named(tools, choice.name)
+    elif choice and choice.type == "allowed_tools":
+        if choice.allowed_tools is None:
+            raise missing("tool_choice.allowed_tools")
+        allowed = [_named(tools, each.name) for each in choice.allowed_tools.tools]
+        tools = [tool for tool in tools if tool in allowed]
+        chosen = choice.allowed_tools.mode
     if chosen == "required" and not tools:
         raise ApiError("tool_choice is required, but there are no tools", "invalid_value", "tool_choice")
     return {"tools": tools, "tool_choice": chosen, "parallel_calls": parallel is not False}
+
+
+def _named(tools: Sequence[Tool], name: str | None) -> Tool:
+    if name is None:
+        raise ApiError("tool_choice lacks its function's name", "missing_required_parameter", "tool_choice")
+    for tool in tools:
+        if tool.name == name:
+            return tool
+    raise ApiError(f"tool_choice names {name}, which is not in tools", "invalid_value", "tool_choice")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -36,6 +38,8 @@ _PATHS = {
     "parallel_tool_calls": ("parallel_tool_calls",),
     "prompt": ("prompt",),
 }
+_ALL_PATHS = [path for paths in _PATHS.values() for path in paths]
+_LIKENESS = 0.85  # of a misspelt name to the right one. No field that OpenAI has and we ignore comes so near
 _SWITCHED_OFF_BY_NULL = ("instructions", "detection", "transcription")
 _ABSENT = object()
 
@@ -139,7 +143,7 @@ class RealtimeConfig:
     def changed(self, wishes: Json, where: str, engine: Engine) -> tuple[RealtimeConfig, list[OmniError]]:
         """This with every wish that can be used, and a refusal for each of the others. What is left out stays."""
         config = self
-        refusals: list[OmniError] = []
+        refusals: list[OmniError] = list(_misplaced(wishes, where))
         for name, paths in _PATHS.items():
             path = next((path for path in paths if _value_at(wishes, path) is not _ABSENT), None)
             if path is None or (_value_at(wishes, path) is None and name not in _SWITCHED_OFF_BY_NULL):
@@ -182,6 +186,26 @@ class RealtimeConfig:
                 },
             },
         }
+
+
+def _misplaced(wishes: Json, where: str, within: str = "") -> Iterator[ApiError]:
+    """Misspelt names, and groups that are no objects.
+
+    Other unknown fields pass: a newer client has some, and pipecat stops reading at an error.
+    """
+    inner = [path.removeprefix(within) for path in _ALL_PATHS if path.startswith(within)]
+    names = {path.partition(".")[0] for path in inner}
+    for name, value in wishes.items():
+        param = f"{where}.{within}{name}"
+        if name not in names:
+            for meant in get_close_matches(name, names, 1, _LIKENESS):
+                yield ApiError(f"{param} is unknown; did you mean {meant}?", "unknown_parameter", param)
+        elif name in inner or value is None:
+            continue
+        elif isinstance(value, dict):
+            yield from _misplaced(value, where, f"{within}{name}.")
+        else:
+            yield ApiError(f"{param} should be a JSON object", "invalid_type", param)
 
 
 def _value_at(wishes: Json, path: str) -> object:

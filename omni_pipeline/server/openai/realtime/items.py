@@ -88,6 +88,10 @@ class Item:
 
 
 class Items(list[Item]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.id = new_id("conv")
+
     def find(self, item_id: str, code: str, param: str | None = None) -> Item:
         for item in self:
             if item.id == item_id:

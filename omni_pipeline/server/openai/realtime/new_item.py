@@ -24,7 +24,7 @@ class NewContent(Wire):
     """`text` and `audio` are the beta's names for the assistant's parts."""
 
     type: Literal["input_text", "output_text", "text", "input_audio", "output_audio", "audio", "input_image"]
-    text: str = ""
+    text: str | None = None
     audio: str = ""
     transcript: str | None = None
     image_url: str = ""
@@ -37,6 +37,8 @@ class NewContent(Wire):
         if self.type in ("output_audio", "audio"):
             return Content("output_audio", self.transcript or "")
         if self.type != "input_audio":
+            if self.text is None:
+                raise missing(f"{where}.text")
             return Content("output_text" if self.type == "text" else self.type, self.text)
         if self.transcript is not None and not self.audio:  # as a retrieved item has it
             return Content(self.type, self.transcript)
@@ -58,7 +60,7 @@ class NewItem(Wire):
     call_id: str | None = Field(default=None, max_length=256)
     name: str | None = None
     arguments: str = "{}"
-    output: str = ""
+    output: str | None = None
 
     def read(self, where: str, engine: Engine, intake: Intake, kind: Bare) -> Item:
         item_id = self.id or new_id("item")
@@ -68,8 +70,8 @@ class NewItem(Wire):
             content, call_id = [Content("text", self.arguments)], self.call_id or new_id("call")
             return Item("assistant", content, item_id, type=self.type, call_id=call_id, name=self.name)
         if self.type == "function_call_output":
-            if self.call_id is None:
-                raise missing(f"{where}.call_id")
+            if self.call_id is None or self.output is None:
+                raise missing(f"{where}.{'call_id' if self.call_id is None else 'output'}")
             return Item("user", [Content("text", self.output)], item_id, type=self.type, call_id=self.call_id)
         if self.role is None or self.content is None:
             raise missing(f"{where}.{'role' if self.role is None else 'content'}")

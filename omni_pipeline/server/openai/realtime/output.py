@@ -120,6 +120,7 @@ class ResponseOutput:
             "id": self.id,
             "object": "realtime.response",
             "status": status,
+            "conversation_id": None if self._conversation is None else self._conversation.id,
             "metadata": self._metadata,
             "output": [item.describe() for item in self._items],
             "output_modalities": self._config.modalities,

@@ -31,7 +31,7 @@ def as_messages(items: Sequence[Item], instructions: str | None, cue: str | None
         else:
             messages.append(Message(role, _parts(list(run))))
     if all(each.role == "system" for each in messages):
-        messages.append(Message("user", _OPENING))
+        messages.append(Message("user", cue or _OPENING))
     elif messages[-1].role == "assistant":
         messages.append(Message("user", cue or _GO_ON))
     return messages

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+import numpy as np
+
 from omni_pipeline.events import Floats
 from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.openai.realtime.config import Detection, RealtimeConfig
@@ -47,6 +49,8 @@ class UserTurns:
         self._turn_ms = (0, -_SETTLED_MS)  # where the latest turn began and ended
         self._busy_ms = 0  # when the user or a response was last at work
         self._reply: tuple[Item, int] | None = None  # the latest, and when it began
+        self._unheard: Floats | None = None  # the latest turn, until a duplex engine has told its words
+        self._has_words = False  # it has told some since that turn began
 
     async def append(self, samples: Floats) -> None:
         config, listener = self._config(), self._listener
@@ -65,11 +69,17 @@ class UserTurns:
             await self._watch_idleness(rules)
 
     async def commit(self) -> None:
-        sound = self._listener.take()
+        if self._unheard is None:
+            sound = self._listener.take()
+        else:  # the detector has taken the turn out of the buffer, and a response would stop the engine that has it
+            sound = np.concatenate([self._unheard, self._listener.held()])
+            self._unheard = None
+            self._listener.clear()
         await self._tell_stop(self._listener.now_ms)
         await self._commit(Content("input_audio", array=sound))
 
     async def clear(self) -> None:
+        self._unheard = None
         self._listener.clear()
         await self._tell_stop(self._listener.now_ms)
         await self._socket.send("input_audio_buffer.cleared")
@@ -119,6 +129,7 @@ class UserTurns:
             if edge.sound is None:
                 self._untold_ms = edge.ms
                 self._turn_ms = edge.ms, edge.ms
+                self._has_words = False
                 if not self.duplex.holds_floor:
                     await self._tell_start()
                 continue
@@ -126,6 +137,8 @@ class UserTurns:
             await self._tell_stop(edge.ms)
             if not writes_down(self._lease.engine):
                 await self._commit(Content("input_audio", array=edge.sound))
+            elif not self._has_words:
+                self._unheard = edge.sound
         if not self.duplex.holds_floor:
             await self._tell_start()
 
@@ -138,6 +151,8 @@ class UserTurns:
             await self._tell_stop(self._turn_ms[1])
 
     async def _heard(self, text: str) -> None:
+        self._unheard = None
+        self._has_words = True
         await self._tell_stop(self._listener.now_ms)
         item = await self._commit(Content("input_audio", text))
         if self._config().transcription:
