@@ -235,6 +235,12 @@ def test_the_order_of_deltas(updates, expected):
     assert " ".join(f"{delta.kind}{'' if delta.turn is None else delta.turn}" for delta in deltas) == expected
 
 
+def test_with_speech_off_an_input_in_which_no_word_falls_is_answered():
+    order = Order(speech=False)
+    updates = [speak(0, ""), speak(0), speak(0, "", ends=True)]
+    assert [[delta.kind for delta in order.add(update)] for update in updates] == [["text"], ["text"], ["listen"]]
+
+
 def test_paced_speech_is_whole_and_never_far_ahead_of_a_live_client():
     now = 100.0
     pacer = Pacer(lambda: now)

@@ -8,7 +8,7 @@ from browser import chromium, expect, press, visit
 from helpers import quiet, write_wav
 from lite_inputs import COLOUR, WORD, say, shape, sound_of, word
 from PIL import Image
-from serving import b64
+from serving import b64, said
 
 pytestmark = pytest.mark.slow
 
@@ -25,15 +25,16 @@ def test_each_input_after_a_wordless_start_gets_its_answer(lite_server, shared):
 def test_a_spoken_question_about_the_cameras_picture(lite_server):
     jpeg = io.BytesIO()
     Image.fromarray(shape("purple")).save(jpeg, "JPEG")
-    question = np.concatenate([say(COLOUR), quiet(3)])
+    question = np.concatenate([quiet(0.3), say(COLOUR), quiet(3)])
+    events = []
     with lite_server.session(use_tts=False) as client:
         for at in range(0, len(question) - 16000, 16000):
             client.append(question[at : at + 16000], video_frames=[b64(jpeg.getvalue())])
-            event = client.receive()
-        while event["kind"] != "text":
+            events.append(client.receive())
+        while not said(events) or events[-1]["kind"] != "listen":
             client.append(quiet(1))
-            event = client.receive()
-    assert "purple" in event["text"].lower()
+            events.append(client.receive())
+    assert "purple" in said(events).lower()
 
 
 def test_the_page_answers_aloud_about_what_its_camera_sees(lite_server, tmp_path):

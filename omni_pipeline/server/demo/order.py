@@ -71,8 +71,9 @@ class Order:
                 yield self._listen(update)
             self._open = event.turn
             self._ending = update if event.ends_turn else None
-            self._spoke = True
-            if event.text:
+            self._spoke = self._spoke or self._speech or event.ends_turn or bool(event.text)
+            # With no audio to follow, a client that waits for each input's answer would wait for ever.
+            if event.text or (update.answered_ms is not None and not self._spoke):
                 yield Delta("text", event.turn, update)
         elif self._open is not None or (update.answered_ms is not None and not self._spoke):
             yield self._listen(update)

@@ -217,4 +217,6 @@ class Connection:
         if respond.input is not None:
             given = [await self._read(item, f"response.input.{at}") for at, item in enumerate(respond.input)]
         joins = respond.conversation != "none"
-        await self._responses.create(Order(config, respond.metadata, respond.instructions, given, joins))
+        # LiveKit puts the session's instructions before a response's own.
+        cue = (respond.instructions or "").removeprefix(self._config.instructions or "").strip()
+        await self._responses.create(Order(config, respond.metadata, cue or None, given, joins))
