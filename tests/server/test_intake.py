@@ -12,7 +12,7 @@ import psutil
 import pytest
 import soundfile
 from PIL import Image
-from serving import CHAT_REPLY, b64, until
+from serving import CHAT_REPLY, Server, b64, until
 from test_openai_chat import ask, image, user
 
 from omni_pipeline import ContextError, Frame, OmniError, Options
@@ -148,8 +148,17 @@ def test_a_hang_up_stops_the_decoding(monkeypatch):
     assert len(decoded) == 3
 
 
+@pytest.fixture
+def one_heap_server(tiny, tmp_path):
+    """glibc keeps the free end of each further heap, which would hide a leak or look like one."""
+    with Server(tmp_path, "--model", tiny, env={"MALLOC_ARENA_MAX": "1"}) as server:
+        yield server
+
+
 @pytest.mark.slow
-def test_refused_requests_and_abandoned_uploads_leave_no_memory_behind(server):
+def test_refused_requests_and_abandoned_uploads_leave_no_memory_behind(one_heap_server):
+    server = one_heap_server
+
     def resident():
         server.http.get("/health")
         return psutil.Process(server.process.pid).memory_info().rss
@@ -169,7 +178,7 @@ def test_refused_requests_and_abandoned_uploads_leave_no_memory_behind(server):
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
         client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 120000000\r\n\r\n")
         client.sendall(bytes(100 * MB))
-    until(lambda: resident() < before + 80 * MB)
+    until(lambda: resident() < before + 40 * MB)
 
 
 def test_the_realtime_buffer_holds_exactly_600_seconds():
