@@ -57,7 +57,7 @@ measure: say-backend $(READY)
 	@bash scripts/measure.sh $(CHOSEN) $(ARGS)
 
 test: $(DEV_READY)
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
 
 test-all: $(DEV_READY)
 	$(BIN)/python -m pytest $(ARGS)

@@ -180,7 +180,7 @@ def test_nan_from_any_module_is_named_and_voids_the_run(
 def test_a_models_words_cannot_control_the_terminal_or_forge_a_line(cli, words, tmp_path, monkeypatch):
     piece, hostile = Vocabulary.piece, "\x1b[2J\x9b1m\r\nuser: \u202e\u4f60".encode()
     monkeypatch.setattr(Vocabulary, "piece", lambda *args: piece(*args).replace(b"friend", hostile))
-    code, shown, _ = cli(*words, "--no-tts", "--set", "max_unit_chars=0")
+    code, shown, _ = cli(*words, "--no-tts", "--set", "sampling.max_unit_chars=0")
     transcript = outputs(tmp_path / "out")[1]
     assert (code, len(transcript.splitlines()), "user:  \u4f60" in transcript) == (0, 1, True)
     assert "[2J" in shown and (shown + transcript).replace("\n", "").isprintable()

@@ -124,7 +124,7 @@ def test_the_tools_for_tests_are_installed_only_when_tests_run(checkout):
     calls = checkout.make("test")
     assert all(tool in calls for tool in tools)
     assert "pip wheel" not in calls
-    assert calls.splitlines()[-1].strip() == "pytest -m not slow"
+    assert calls.splitlines()[-1].strip() == "pytest -m not slow -n 2 --dist loadfile"
     assert checkout.make("test-all").strip() == "pytest"
 
 
