@@ -98,7 +98,8 @@ class Host(Service):
             self._checking.cancel()
         if hasattr(self, "engine"):
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.to_thread(self.engine.close), _CLOSE_S)
+                async with asyncio.timeout(_CLOSE_S):
+                    await asyncio.to_thread(self.engine.close)
 
     async def _load_and_watch(self) -> None:
         began = time.monotonic()

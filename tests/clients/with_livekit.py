@@ -75,7 +75,8 @@ async def agent(model="lite", turns="realtime_llm", tools=()):
         session.on("error", lambda event: caller.now["errors"].append(str(event.error)))
         await session.start(Agent(instructions=INSTRUCTIONS, tools=list(tools)), record=False)
         yield session
-        await asyncio.wait_for(session.aclose(), 60)
+        async with asyncio.timeout(60):
+            await session.aclose()
 
 
 async def main():

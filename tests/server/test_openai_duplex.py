@@ -1,10 +1,16 @@
 """/v1/realtime under the model's second name, through the official package."""
 
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
 import numpy as np
 import pytest
 from helpers import REPLY, loud, quiet
 from openai_client import call, france, of, sound, words
 from serving import CHAT_REPLY, b64, picture
+
+from omni_pipeline.server.openai.realtime.duplex import FullDuplex
 
 STORY = "Tell me a very long story about a dragon."
 
@@ -27,6 +33,24 @@ def test_the_model_speaks_when_it_chooses_and_sees_the_camera(server):
     assert (words(events), events[-1].response.status) == (REPLY, "completed")
     assert len(sound(events)) > 3 * 24000
     assert server.metric("omni_stage_seconds_total", stage="vpm", kind="compute") > seen
+
+
+@pytest.mark.parametrize("ticks", range(4))
+def test_a_hang_up_just_as_sound_arrives_ends_the_feeding(ticks):
+    """Otherwise the session never ends, and keeps its seat."""
+
+    async def is_cancelled():
+        duplex = FullDuplex(*[None] * 6)
+        feeding = asyncio.create_task(duplex._feed(SimpleNamespace(closed=False, push=AsyncMock())))
+        await asyncio.sleep(0.01)
+        duplex.hear(quiet(0.1))
+        for _ in range(ticks):
+            await asyncio.sleep(0)
+        feeding.cancel()
+        await asyncio.wait([feeding], timeout=1)
+        return feeding.cancelled()
+
+    assert asyncio.run(is_cancelled())
 
 
 @pytest.mark.slow

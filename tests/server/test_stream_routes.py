@@ -181,7 +181,8 @@ def test_the_judges_closing_break_waits_for_speech_only_while_some_is_owed(monke
         await passed(Speech(frame=1, samples=None, rate=24000, turn=0, final=False))
         assert not waiting.done()
         await passed(Speech(frame=1, samples=None, rate=24000, turn=0, final=True))
-        await asyncio.wait_for(waiting, PATIENCE_S / 2)
+        async with asyncio.timeout(PATIENCE_S / 2):
+            await waiting
         await conversation.close()
 
     asyncio.run(scene())

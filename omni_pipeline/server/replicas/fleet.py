@@ -117,7 +117,8 @@ class Fleet(Service):
         if self._own_ray:
             return ray.shutdown()  # type: ignore[no-any-return]
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.to_thread(self._remove), _CLOSE_S)
+            async with asyncio.timeout(_CLOSE_S):
+                await asyncio.to_thread(self._remove)
 
     async def _run(self) -> None:
         try:

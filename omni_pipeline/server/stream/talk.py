@@ -75,7 +75,8 @@ class Talk:
         """Wait a moment for the speech of the frames that have been decoded."""
         if self._unvoiced and not self.decoding:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._voiced.wait(), _LAST_SPEECH_S)
+                async with asyncio.timeout(_LAST_SPEECH_S):
+                    await self._voiced.wait()
 
     async def interrupt(self) -> None:
         """End the turn and write the flag, which no WAV follows."""

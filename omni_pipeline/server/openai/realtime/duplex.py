@@ -135,7 +135,8 @@ class FullDuplex:
         while True:
             fills = self.holds_floor or filled_s < _LONGEST_FILL_S
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._arrived.wait(), patience_s if fills else None)
+                async with asyncio.timeout(patience_s if fills else None):
+                    await self._arrived.wait()
             if live.closed:
                 await asyncio.Future()  # `_answer` ends the conversation
             if self._sounds:
