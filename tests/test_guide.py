@@ -40,7 +40,8 @@ def workplace(tiny, hub, tmp_path, monkeypatch):
     """A folder like the checkout, and both hubs with the tiny bundle for the release."""
     contents = {str(path.relative_to(tiny.parent)): path.read_bytes() for path in tiny.parent.rglob("*.gguf")}
     tokenizer_config, voice, *voice_models = OPTIONAL
-    contents |= {tokenizer_config: b"{}", voice: write_wav(tmp_path / "voice.wav", loud(2)).read_bytes()}
+    contents |= {tokenizer_config: b'{"bad_token_ids": []}'}
+    contents |= {voice: write_wav(tmp_path / "voice.wav", loud(2)).read_bytes()}
     contents |= dict.fromkeys(voice_models, b"no command of the guide makes a voice")
     hub.files = release("huggingface", contents) | release("modelscope", contents)
 
@@ -49,7 +50,7 @@ def workplace(tiny, hub, tmp_path, monkeypatch):
     config = (ROOT / "configs/910b.toml").read_text().replace('"npu:0"', '"cpu"')
     # Fixed shapes are the card's path, and give `verify` something to compare.
     (tmp_path / "configs/910b.toml").write_text(f"fixed_shapes = true\ncontext = 1024\nthreads = 1\n{config}")
-    write_recording(tmp_path / "talk.mp4", [Voice(440, [(0, 2)])], video_s=2)
+    write_recording(tmp_path / "talk.mp4", [Voice(440, [(0, 3)])], video_s=8)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -59,11 +59,14 @@ def test_a_conversation_has_its_own_prompt_and_is_told_what_is_not_used(engine):
 
 
 def test_the_manuals_example(engine, monkeypatch, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.DOTALL)
+    asking, reading_aloud = re.findall(r"```python\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.DOTALL)
     monkeypatch.chdir(SAMPLE.parent)
     monkeypatch.setattr("omni_pipeline.engine.engine.open_engine", lambda: nullcontext(engine))
-    exec(example, {})
+    names = {}
+    exec(asking, names)
     assert "Paris" in capsys.readouterr().out
+    exec(reading_aloud, names)
+    assert sum(map(len, names["pieces"])) > 24000
 
 
 def test_what_it_cannot_do_is_refused(engine):

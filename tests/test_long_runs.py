@@ -50,7 +50,7 @@ def test_200_seconds_of_one_token_and_silence_run_whole_and_void_the_figures(cli
         "duplex", "-m", tiny, "--test", tmp_path / "in", 1, "--stream-interval", 0, "-c", 256, "-o", tmp_path
     )
     assert (code, soundfile.info(tmp_path / "reply.wav").frames) == (0, 960 * (25 * 200 + 3))
-    assert len([line for line in shown.splitlines() if line.startswith("warning:")]) == 2
+    assert shown.count("warning: Turns whose audio is silent") == shown.count("warning: The output is stuck") == 1
     assert cli("analyze", tmp_path, "--strict", "--json", tmp_path / "analysis.json")[0]
     warnings = json.loads((tmp_path / "analysis.json").read_text())["warnings"]
     assert {"stuck_output", "silent_audio"} <= {warning["code"] for warning in warnings}

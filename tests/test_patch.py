@@ -97,7 +97,7 @@ def test_install_builds_the_patched_tree_for_the_chip_at_hand(cli, tree, fake_sm
         path.parent.mkdir()
         path.touch()
     monkeypatch.setenv("ASCEND_TOOLKIT_HOME", str(tmp_path))
-    code = "".join(path.read_text() for path in (tree / BACKEND).glob("*.[ch]*"))
+    code = "".join(path.read_text() for path in (*(tree / BACKEND).glob("*.[ch]*"), *patch_folder().iterdir()))
     headers = {tmp_path / "include" / name for name in re.findall(r"#include <(aclnnop/.*)>", code)}
     (tmp_path / "include/aclnnop").mkdir(parents=True)
     for header in headers:
