@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import llama_cpp
+from gguf import GGMLQuantizationType
 
 from omni_pipeline.backends.builtin import llama_log
 from omni_pipeline.devices.ascend.install import REINSTALL
@@ -17,6 +18,8 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.weights.gguf_file import GgufFile
 
 _ALL_LAYERS = 9999
+# On a CPU llama.cpp makes a repacked copy of these, and a mapped file would stay resident beside it.
+_REPACKED = (GGMLQuantizationType.Q4_0, GGMLQuantizationType.Q4_K)
 
 
 def load_model(
@@ -33,6 +36,8 @@ def load_model(
     params = llama_cpp.llama_model_default_params()
     params.devices = ctypes.addressof(devices)
     params.n_gpu_layers = 0 if device == "cpu" else _ALL_LAYERS if layers < 0 else layers
+    if device == "cpu" and any(info.kind in _REPACKED for info in file.tensors.values()):
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
     with llama_log.recording() as log:
         model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(bytes(file.path), params)
     if not model:
