@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from omni_pipeline.backends.builtin.layers import Target
-from omni_pipeline.backends.torch.attention import Attend, Attention, attend_in_groups
+from omni_pipeline.backends.torch.attention import Attend, Attention, as_bias, attend_in_groups
 from omni_pipeline.backends.torch.cache import Access, Cache, Rows
 from omni_pipeline.backends.torch.sparse.selection import (
     COARSE,
@@ -94,7 +94,9 @@ class SparseAttention(Attention):
         wanted = torch.stack([keys, keys + heads])
         out = self._gathering.resize_(wanted.numel(), size) if self._on_plain_cpu else None
         held = torch.index_select(slots.view(-1, size), 0, wanted.flatten(), out=out).view(*wanted.shape, size)
-        return attend_in_groups(query, held.unbind(), visible.flatten(2)[:, :, None].repeat(1, 1, self._group, 1))
+        mask = visible.flatten(2)[:, :, None]
+        mask = as_bias(mask, query.dtype) if self._on_plain_cpu else mask.repeat(1, 1, self._group, 1)
+        return attend_in_groups(query, held.unbind(), mask)
 
     def _masked(self, query: Tensor, slots: Tensor, chosen: Tensor, rows: Rows, access: Access) -> Tensor:
         """It reads the whole span, and so saves no time."""
