@@ -60,7 +60,7 @@ def measure(command: list[str], environment: dict[str, str]) -> Figures:
             times["Decode"].append(record["cost_llm_ms"])
         elif record["event"] == "tts":
             times["TTS"].append(record["tts_ms"])
-        else:
+        elif record["event"] == "t2w":
             times["Token2Wav"].append(record["token2wav_ms"])
             times["seconds"].append(record["duration_ms"] / 1000)
     if not times["seconds"]:

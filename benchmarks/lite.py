@@ -24,7 +24,7 @@ from omni_pipeline.lite.piper import PiperFlow, PiperVocoder
 from omni_pipeline.perf.analysis import analyse
 from omni_pipeline.perf.reading import read_report
 
-QUESTION = "Please look at this picture and tell me. What colour is the shape?"  # about three seconds
+QUESTION = "Could you please tell me what colour the shape is?"  # about three seconds
 STORY, CUTTING_IN = "Tell me a long story about a lighthouse.", "Stop. What is the capital of Italy?"
 _VOICE = "en/en_US/john/medium/en_US-john-medium.onnx"
 _VIDEO_S = 6
