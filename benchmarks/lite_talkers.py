@@ -16,10 +16,11 @@ from omni_pipeline.inputs import Opening, Request
 from omni_pipeline.lite.llm_file import loadable_llm
 from omni_pipeline.lite.llm_stages import SYSTEM_PROMPT, SmolModel
 from omni_pipeline.lite.models import find_models
+from omni_pipeline.lite.tool_results import SmolLayout
 from omni_pipeline.lite.vlm_layout import VlmLayout
 from omni_pipeline.lite.whisper import Transcriber
 from omni_pipeline.llm.history import History
-from omni_pipeline.llm.layout import ChatMl, Entry
+from omni_pipeline.llm.layout import Entry
 from omni_pipeline.runtime.batch import Call, answer_calls
 from omni_pipeline.runtime.placement import Placement
 
@@ -63,7 +64,7 @@ def main() -> None:
     models = find_models()
     say, transcribe = speaker(), Transcriber(models, bind(placement))
     heard = [[transcribe(say(turn)) for turn in turns] for _, _, turns, _ in CASES]
-    talkers: dict[str, type[ChatMl | VlmLayout]] = {"llm": ChatMl, "vlm": VlmLayout}
+    talkers: dict[str, type[SmolLayout | VlmLayout]] = {"llm": SmolLayout, "vlm": VlmLayout}
     for role, layout in talkers.items():
         model = SmolModel(BuiltinBackend(Settings()), loadable_llm(models, role), placement, layout)
         scores: Counter[str] = Counter()
