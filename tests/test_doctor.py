@@ -16,6 +16,7 @@ from omni_pipeline.commands.doctor import software
 from omni_pipeline.conformance.probes import probe
 from omni_pipeline.conformance.trials import worst_error
 from omni_pipeline.devices.ascend import smi, toolkit
+from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import FILES
 
 pytest_plugins = ["fake_tools"]
@@ -248,6 +249,15 @@ def test_the_limit_allows_for_rounded_activations_and_not_for_a_wrong_kernel(cli
     code, out, _ = cli("verify", "-m", tiny, "--device", "cpu", "--set", "micro_batch=128", "--only", "llm", *words)
     assert re.search(rf"^llm +cpu +[0-9.]+ +{row}$", out, re.M), out
     assert code == row.endswith("WRONG")
+
+
+def test_a_module_that_fails_is_named_with_its_cause_and_not_as_a_disagreement(refused, tiny, monkeypatch):
+    def without_room(model, stage, inputs):
+        raise OmniError("the card has no room")
+
+    monkeypatch.setattr(verify, "probe", without_room)
+    line = refused("verify", "-m", tiny, "--device", "cpu", "--set", "micro_batch=128", "--only", "llm")
+    assert line.endswith("llm failed: the card has no room")
 
 
 @pytest.mark.slow

@@ -51,26 +51,40 @@ def run(args: argparse.Namespace) -> int:
 
     print(f"{'module':9}{'device':8}{'error':>9}{'limit':>7}  {'in':12}{'device s':>9}{'CPU s':>7}", flush=True)
     wrong = []
+    failures = {}
     for name in modules:
         if name not in references:
             print(f"{name:9}{devices[name]:8}{'-':>9}  not compared: {_SAME}", flush=True)
             continue
         for label, inputs in _trials(tried, name).items():
-            agrees, row = _compare(tried, references[name], name, inputs)
+            try:
+                agrees, row = _compare(tried, references[name], name, inputs)
+            except OmniError as failure:
+                failures[label] = one_line(str(failure))
+                row = f"{'-':>9}  FAILED: {failures[label]}"
+            else:
+                if not agrees:
+                    wrong.append(label)
             print(f"{label:9}{devices[name]:8}{row}", flush=True)
-            if not agrees:
-                wrong.append(label)
-    if wrong:
-        advice = (
-            "try flash_attention=false for a decoder on llama.cpp, precision=bfloat16 or float32 for the others, "
-            "or stages.NAME.device=cpu"
-        )
-        raise OmniError(f"{', '.join(wrong)} did not agree with the CPU: {advice}")
+    if failures or wrong:
+        raise OmniError(_verdict(failures, wrong))
     if left_out := [name for name in modules if name not in references]:
         print(f"{', '.join(left_out)} not compared; the other {len(references)} agree with the CPU")
     else:
         print(f"all {len(modules)} agree with the CPU; the times include loading")
     return 0
+
+
+def _verdict(failures: dict[str, str], wrong: list[str]) -> str:
+    """`failures` has the cause for each row that gave nothing to compare."""
+    findings = [f"{label} failed: {cause}" for label, cause in failures.items()]
+    if wrong:
+        advice = (
+            "try flash_attention=false for a decoder on llama.cpp, precision=bfloat16 or float32 for the others, "
+            "or stages.NAME.device=cpu"
+        )
+        findings.append(f"{', '.join(wrong)} did not agree with the CPU: {advice}")
+    return "; ".join(findings)
 
 
 def _is_beside_a_card(settings: Settings) -> bool:
@@ -105,11 +119,8 @@ def _trials(model: Minicpm, stage: str) -> dict[str, Arrays]:
 
 def _compare(tried: Minicpm, plain: Minicpm, stage: str, inputs: Arrays) -> tuple[bool, str]:
     """Whether the two agree, and the rest of the row."""
-    try:
-        got, device_s = _timed(tried, stage, inputs)
-        wanted, cpu_s = _timed(plain, stage, inputs)
-    except OmniError as failure:
-        return False, f"{'-':>9}  FAILED: {one_line(str(failure))}"
+    got, device_s = _timed(tried, stage, inputs)
+    wanted, cpu_s = _timed(plain, stage, inputs)
     error, array = worst_error(got, wanted)
     limit = _limit(tried, stage)
     agrees = error <= limit
