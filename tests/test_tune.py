@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT
@@ -160,6 +161,27 @@ def test_a_first_run_that_outlasts_its_share_is_told_of_before_it_ends(cli, tria
     monkeypatch.setattr(tune, "run_trial", lambda *_: told.wait(60) and trial())
     assert cli("tune", "-o", tmp_path / "a.toml", "--budget", 1)[0] == 1
     assert told.is_set()
+
+
+def test_a_budget_that_was_called_too_small_is_refused_however_late_its_run_begins(cli, trial, tmp_path, monkeypatch):
+    now = [0.0]
+
+    class Alarm:
+        """It goes off before the thread that set it runs again."""
+
+        def __init__(self, seconds, *_):
+            self.seconds = seconds
+
+        def start(self):
+            now[0] += 1.01 * self.seconds
+
+        def cancel(self):
+            pass
+
+    monkeypatch.setattr(budget, "threading", SimpleNamespace(Timer=Alarm))
+    monkeypatch.setattr(budget, "monotonic", lambda: now[0])
+    monkeypatch.setattr(tune, "run_trial", lambda *_: trial())
+    assert cli("tune", "-o", tmp_path / "a.toml", "--budget", 90)[0] == 1
 
 
 def test_an_earlier_config_is_kept_with_its_edits(cli, slow_runs, tmp_path):

@@ -77,8 +77,7 @@ def _search(settings: Settings, args: argparse.Namespace) -> Search:
         finally:
             clear_progress()
 
-    with budget.timing_the_first_run():
-        search = Search(measure, lambda trial: candidates(trial.analysis, nodes, cpus), args.repeats)
+    search = Search(measure, lambda trial: candidates(trial.analysis, nodes, cpus), args.repeats)
     for found in warnings(search.trial.analysis):
         if found.code in ("never_speaks", *NONSENSE):
             raise OmniError(f"{Wording('en').remark(found)}. Choose another --input, or add --tail")

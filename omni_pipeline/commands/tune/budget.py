@@ -6,7 +6,7 @@ import math
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from statistics import median
 from time import monotonic
 
@@ -33,12 +33,13 @@ class Budget:
 
     @contextmanager
     def timing_a_run(self) -> Iterator[None]:
-        began = monotonic()
-        yield
+        began = monotonic()  # before the alarm is set, so that a run which sets it off is always refused
+        with nullcontext() if self._run_times else self._watching_the_first_run():
+            yield
         self._run_times.append(monotonic() - began)
 
     @contextmanager
-    def timing_the_first_run(self) -> Iterator[None]:
+    def _watching_the_first_run(self) -> Iterator[None]:
         """Say that the budget is too small as soon as that is certain, which is before the run ends."""
         text = f"--budget {self._seconds} is too small for {self._least_runs} runs; timing this one to say what will do"
         alarm = threading.Timer(self._seconds / self._least_runs, print, [text], {"flush": True})
