@@ -31,7 +31,7 @@ class Names:
 
 
 class ListModel:
-    """A decoder and a tokenizer. An embedding is a token's number, and a hidden state the last token and its place."""
+    """A decoder and a tokenizer. An embedding is a token's number, logits are a place, and a hidden state is both."""
 
     seats, nan_cause = 1, ""
 
@@ -43,12 +43,14 @@ class ListModel:
         return [self.ids[text]] if text else []
 
     def step(self, feeds):
-        ((_, positions, logits, hidden),) = feeds
+        ((_, positions, logits, hidden, guessed),) = feeds
         self.cache += [self.ids.names[int(np.ravel(each)[0])] for each in positions]
         self.feeds.append((len(positions), logits, hidden))
         assert len(self.cache) <= self.capacity
         state = np.array([self.ids[self.cache[-1]], len(self.cache) - 1], np.float32)
-        return [Output(np.zeros(int(logits), np.float32), state if hidden else NOT_ASKED)]
+        places = np.arange(len(self.cache), dtype=np.float32)
+        before = places[-2:-1] if guessed else NOT_ASKED
+        return [Output(places[-1:] if logits else NOT_ASKED, state if hidden else NOT_ASKED, before)]
 
     def length(self, seat):
         return len(self.cache)
@@ -70,7 +72,7 @@ class Talk:
         alone(self.dialogue.open(Opening(self.settings, duplex=True), voice and self.rows(voice)))
 
     def __call__(self, logits):
-        assert len(logits)
+        assert logits.tolist() == [self.dialogue._window.length - 1]
         return self.ids[self.script.pop(0)]
 
     def follow(self, rules):
@@ -126,6 +128,25 @@ def test_each_word_goes_to_the_tts_with_the_state_that_feeding_it_produced():
         assert np.array(words.hidden).tolist() == [[words.tokens[0], end - 2], [words.tokens[1], end - 1]]
         assert (decision.turn, decision.ends_turn, words.ends_turn) == (0, TURN in script, TURN in script)
     assert talk.unit(SPEAK, "again", CHUNK).turn == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "fed", "passes"),
+    [
+        ([SPEAK, "b", CHUNK], [SPEAK, "b"], [5, 1]),
+        ([SPEAK, SPEAK, CHUNK], [SPEAK, SPEAK], [5, 1]),
+        (["b", SPEAK, CHUNK], ["b", SPEAK], [5, 1, 1]),
+        ([CHUNK], [], [5]),
+    ],
+)
+def test_an_open_turns_first_token_rides_with_its_unit_and_is_taken_back_if_another_is_drawn(script, fed, passes):
+    talk = Talk()
+    talk.unit(SPEAK, "a", CHUNK)
+    talk.model.feeds.clear()
+    decision = talk.unit(*script)
+    assert talk.model.cache[7:] == [CHUNK, "</unit>", "<unit>", "sound", *fed]
+    assert [count for count, _, _ in talk.model.feeds] == passes
+    assert decision.positions == len(talk.model.cache) + 2
 
 
 def test_listening_in_an_open_turn_becomes_tts_bos():

@@ -60,12 +60,12 @@ def test_a_decoders_seat_gives_the_same_whatever_its_neighbours_hold(tiny):
     # The seats that held NaN are as new, and a batch gives what each feed gives alone.
     for seat in range(SEATS):
         decoder.clear(seat)
-    feeds = [Feed(seat, [5, 6, 7, 8][: seat + 1], hidden=True) for seat in (3, 0, 2)]
+    feeds = [Feed(seat, [5, 6, 7, 8][: seat + 1], hidden=True, guessed=seat == 2) for seat in (3, 0, 2)]
     for feed, output in zip(feeds, decoder.step(feeds), strict=True):
         decoder.clear(1)
         (alone,) = decoder.step([feed._replace(seat=1)])
         for got, wanted in zip(output, alone, strict=True):
-            assert np.linalg.norm(got - wanted) < 0.01 * np.linalg.norm(wanted)
+            assert np.linalg.norm(got - wanted) <= 0.01 * np.linalg.norm(wanted)
     decoder.close()
 
 

@@ -61,6 +61,32 @@ def script(decoder, seat=0):
     return [np.concatenate(output) for output in outputs]
 
 
+def check_guesses(decoder):
+    """Beside another seat. With parts of 16, a guess after 16 positions begins a part, and after 17 it does not."""
+    for count in (1, 13, 16, 17):
+        for seat in range(3):
+            decoder.clear(seat)
+        before, after = (decoder.step([Feed(0, part, hidden=True)])[0] for part in (range(count), [9]))
+        _, got = decoder.step([Feed(1, range(count)), Feed(2, [*range(count), 9], hidden=True, guessed=True)])
+        assert error([got.logits_before_guess, got.logits], [before.logits, after.logits]) < 0.005
+        assert error(got.hidden, after.hidden) < 0.005
+        decoder.forget(2, count, 1)
+        decoder.clear(1)
+        decoder.step([Feed(1, range(count))])
+        never_guessed, taken_back = decoder.step([Feed(1, [7]), Feed(2, [7])])
+        assert error(taken_back.logits, never_guessed.logits) < 0.005
+
+
+@every_target
+def test_a_guess_gives_what_a_pass_of_its_own_would_and_can_be_taken_back(tiny, target):
+    check_guesses(llm(tiny, target, seats=3))
+
+
+def test_a_guess_does_so_on_llama_cpp_too(tiny):
+    settings = Settings(context=64, conversations=3, micro_batch=16)
+    check_guesses(open_backend(settings, ["llm"]).llm(GgufFile(tiny), Placement())[0])
+
+
 @every_target
 def test_the_llm_gives_what_llama_cpp_gives(tiny, target):
     theirs, _ = open_backend(Settings(context=64), ["llm"]).llm(GgufFile(tiny), Placement())

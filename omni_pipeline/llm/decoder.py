@@ -23,11 +23,13 @@ class Feed(NamedTuple):
     positions: Sequence[Position]
     logits: bool = True
     hidden: bool = False
+    guessed: bool = False  # the last position may be taken back, so the logits at the one before are wanted too
 
 
 class Output(NamedTuple):
     logits: Floats = NOT_ASKED
     hidden: Floats = NOT_ASKED  # the output of the final norm
+    logits_before_guess: Floats = NOT_ASKED
 
 
 class Generation(NamedTuple):
@@ -76,6 +78,18 @@ def generate_on_host(decoder: Decoder, generations: Sequence[Generation]) -> lis
         else []
         for each, output in zip(generations, outputs, strict=True)
     ]
+
+
+def guess_falls_apart(feed: Feed, part: int) -> bool:
+    """Whether a feed that is computed in parts of this length would have its guess alone in the last."""
+    return feed.guessed and (len(feed.positions) - 1) % part == 0
+
+
+def step_with_guess_apart(decoder: Decoder, feed: Feed) -> Output:
+    """For a guess that cannot share a pass with the position before it."""
+    (before,) = decoder.step([Feed(feed.seat, feed.positions[:-1])])
+    (last,) = decoder.step([feed._replace(positions=feed.positions[-1:], guessed=False)])
+    return last._replace(logits_before_guess=before.logits)
 
 
 def input_rows(file: ModelFile, positions: Sequence[Position], table: str = "token_embd.weight") -> Floats:

@@ -79,10 +79,16 @@ class RollingCache(PrefixCache):
         return _split(prompt[kept:], size, ends=())
 
     def feed(
-        self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False, apart: bool = False
+        self,
+        positions: Sequence[Position],
+        *,
+        logits: bool = True,
+        hidden: bool = False,
+        guessed: bool = False,
+        apart: bool = False,
     ) -> Computing[Output]:
         self._held += _keys(positions)
-        return super().feed(positions, logits=logits, hidden=hidden, apart=apart)
+        return super().feed(positions, logits=logits, hidden=hidden, guessed=guessed, apart=apart)
 
     def _note_chunk(self, chunk: Sequence[Position]) -> None:
         """Positions are kept one by one, not by the chunk."""

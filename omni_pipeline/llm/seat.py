@@ -26,10 +26,18 @@ class Seat:
         return self._decoder.length(self._number)
 
     def feed(
-        self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False, apart: bool = False
+        self,
+        positions: Sequence[Position],
+        *,
+        logits: bool = True,
+        hidden: bool = False,
+        guessed: bool = False,
+        apart: bool = False,
     ) -> Computing[Output]:
+        feed = Feed(self._number, positions, logits, hidden, guessed)
         try:
-            output = yield from batched(self._decoder.step, Feed(self._number, positions, logits, hidden), apart)
+            output = yield from batched(self._decoder.step, feed, apart)
+            finite(output.logits_before_guess, "the logits", self._decoder.nan_cause)
             finite(output.logits, "the logits", self._decoder.nan_cause)
             finite(output.hidden, "the hidden state", self._decoder.nan_cause)
         except Exception:  # which may leave half a feed in the cache, or NaN

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,13 @@ def require_context(capacity: int, needed: int) -> None:
         raise ContextError(f"a context of {capacity} positions is too small: this needs {needed}; raise -c")
 
 
+class _Guess(NamedTuple):
+    """A token that is in the seat before it has been drawn."""
+
+    token: int
+    output: Output
+
+
 class Window:
     """Keeps account of everything fed through it. Whatever the seat holds before the first unit is the prompt."""
 
@@ -30,14 +38,18 @@ class Window:
         self._seat = seat
         self._units: deque[int] = deque()  # their lengths
         self._held: list[Position] = []
+        self._guess: _Guess | None = None
 
     @property
     def length(self) -> int:
-        """Held positions included."""
+        """Held positions included, and a guess left out."""
+        if self._guess is not None:
+            return self._seat.length - 1
         return self._seat.length + len(self._held)
 
     def begin_unit(self, most: int) -> None:
         """Begin a unit of up to `most` positions. The newest unit is evicted only if nothing else will do."""
+        self._take_guess_back()
         capacity = self._seat.capacity
         prompt = self.length - sum(self._units)
         require_context(capacity, prompt + most)
@@ -54,12 +66,29 @@ class Window:
 
     def hold(self, positions: Sequence[Position]) -> None:
         """Add positions whose output is not needed yet. They ride with the next step, which saves a pass."""
+        self._take_guess_back()
         self._held += positions
         self._units[-1] += len(positions)
 
     def feed(self, positions: Sequence[Position], *, logits: bool = True, hidden: bool = False) -> Computing[Output]:
         self.hold(positions)
         return self._seat.feed(self._take_held(), logits=logits, hidden=hidden)
+
+    def feed_and_guess(self, positions: Sequence[Position], token: int) -> Computing[Output]:
+        """`feed`, with the token that is likely to come next in the same pass. If it does, `feed_token` is free."""
+        self.hold(positions)
+        output = yield from self._seat.feed([*self._take_held(), token], hidden=True, guessed=True)
+        self._guess = _Guess(token, Output(output.logits, output.hidden))
+        return Output(output.logits_before_guess)
+
+    def feed_token(self, token: int) -> Computing[Output]:
+        """Its logits and its hidden state."""
+        guess = self._guess
+        if guess is None or guess.token != token:
+            return (yield from self.feed([token], hidden=True))
+        self._guess = None
+        self._units[-1] += 1
+        return guess.output
 
     def generate(self, rules: DrawRules, recent: Sequence[int], uniforms: NDArray[np.float64]) -> Computing[list[int]]:
         """Draw tokens after what is held. The last of them is held in turn, unless it is the stop token."""
@@ -68,6 +97,11 @@ class Window:
         if tokens[-1] != rules.stop:
             self.hold(tokens[-1:])
         return tokens
+
+    def _take_guess_back(self) -> None:
+        if self._guess is not None:
+            self._seat.forget(self._seat.length - 1, 1)
+            self._guess = None
 
     def _take_held(self) -> list[Position]:
         held, self._held = self._held, []

@@ -85,7 +85,10 @@ class Dialogue:
         if forced and self.turn_open:
             unit.append(self._turn_eos)
         self._window.begin_unit(len(unit) + _decoded(step.settings))
-        output = yield from self._window.feed(unit, logits=not forced)
+        if self.turn_open and not forced:  # the turn nearly always goes on, which saves a pass over the weights
+            output = yield from self._window.feed_and_guess(unit, self._ids["<|speak|>"])
+        else:
+            output = yield from self._window.feed(unit, logits=not forced)
         yield Lap("prefill")
         if forced:
             self.turn_open = False
@@ -132,7 +135,7 @@ class Dialogue:
                 yield Words(tuple(tokens), tuple(hidden), turn, settings, ends_unit=False)
                 tokens, hidden = [], []
             self.turn_open = token != self._turn_eos
-            output = yield from self._window.feed([token], hidden=True)
+            output = yield from self._window.feed_token(token)
             if index:  # the first token is the decision to speak, whatever it spells
                 tokens.append(token)
                 hidden.append(output.hidden)

@@ -16,7 +16,17 @@ from omni_pipeline.backends.builtin.llama_passes import Pass, plan_passes
 from omni_pipeline.devices.ggml import check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, Position, generate_on_host, input_rows
+from omni_pipeline.llm.decoder import (
+    NOT_ASKED,
+    Feed,
+    Generation,
+    Output,
+    Position,
+    generate_on_host,
+    guess_falls_apart,
+    input_rows,
+    step_with_guess_apart,
+)
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
@@ -64,9 +74,14 @@ class LlamaDecoder:
             raise
 
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
-        last_parts = [self._feed_all_but_last_part(feed) for feed in feeds]
-        room = [self.capacity - length for length in self._lengths]
         outputs: dict[int, Output] = {}
+        last_parts = []
+        for feed in feeds:
+            if guess_falls_apart(feed, self._most_rows):
+                outputs[feed.seat] = step_with_guess_apart(self, feed)
+            else:
+                last_parts.append(self._feed_all_but_last_part(feed))
+        room = [self.capacity - length for length in self._lengths]
         for planned in plan_passes(last_parts, room, self._most_rows, self._rows_per_pass):
             outputs |= self._compute(planned)
         return [outputs.get(feed.seat, Output()) for feed in feeds]
@@ -109,7 +124,7 @@ class LlamaDecoder:
 
     def _compute(self, planned: Pass) -> dict[int, Output]:
         """One pass, and the outputs that it was asked for, by seat."""
-        asking = self._fill_batch(planned)
+        last_rows, output_rows = self._fill_batch(planned)
         status = llama_cpp.llama_decode(self._context, self._batch)
         llama_cpp.llama_synchronize(self._context)  # so that a stage's time covers its own stream's work
         self._used.update(feed.seat for feed in planned.feeds)
@@ -124,24 +139,31 @@ class LlamaDecoder:
             for seat in planned.seats:  # take the padding out again
                 llama_cpp.llama_memory_seq_rm(self._memory, seat, self._lengths[seat], -1)
         states = self._graph.hidden_states() if any(feed.hidden for feed in planned.feeds) else NOT_ASKED
-        return {
-            feed.seat: Output(
-                self._logits(row) if feed.logits else NOT_ASKED, states[index] if feed.hidden else NOT_ASKED
+        outputs = {}
+        for feed in planned.feeds:
+            row = last_rows[feed.seat]
+            outputs[feed.seat] = Output(
+                logits=self._logits(row) if feed.logits else NOT_ASKED,
+                hidden=states[output_rows.index(row)] if feed.hidden else NOT_ASKED,
+                logits_before_guess=self._logits(row - 1) if feed.guessed else NOT_ASKED,
             )
-            for index, (row, feed) in enumerate(asking.items())
-        }
+        return outputs
 
-    def _fill_batch(self, planned: Pass) -> dict[int, Feed]:
-        """Return the feeds that ask for an output, by their last row."""
+    def _fill_batch(self, planned: Pass) -> tuple[dict[int, int], list[int]]:
+        """Return each feed's last row, by its seat, and in order the rows that have an output."""
         batch, seats, length = self._batch, planned.seats, planned.length
         feeds = {feed.seat: feed for feed in planned.feeds}
         positions: list[Position] = []
-        asking = {}
+        last_rows = {}
+        output_rows = []
         for seat in seats:
             if feed := feeds.get(seat):
                 positions += feed.positions
+                last = last_rows[seat] = len(positions) - 1
+                if feed.guessed:
+                    output_rows.append(last - 1)
                 if feed.logits or feed.hidden:
-                    asking[len(positions) - 1] = feed
+                    output_rows.append(last)
             positions += [_PADDING] * (length - len(feed.positions) if feed else length)
         batch.n_tokens = len(positions)
         for row in range(len(positions)):
@@ -149,12 +171,12 @@ class LlamaDecoder:
             batch.n_seq_id[row] = 1
             batch.seq_id[row][0] = seat
             batch.pos[row] = self._lengths[seat] + row % length
-            batch.logits[row] = row in asking
+            batch.logits[row] = row in output_rows
         if self._tokens_only:
             np.ctypeslib.as_array(batch.token, (len(positions),))[:] = positions
         else:
             np.ctypeslib.as_array(batch.embd, (len(positions), self._width))[:] = input_rows(self._file, positions)
-        return asking
+        return last_rows, output_rows
 
     def _logits(self, row: int) -> Floats:
         return np.array(np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, row), (self._tokens,)))
@@ -164,7 +186,8 @@ def _context_params(capacity: int, placement: Placement, settings: Settings) -> 
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     # llama.cpp shares the context out evenly, in whole blocks of 256, and cuts the batch down to it.
     params.n_ctx = settings.conversations * math.ceil(capacity / _BATCH) * _BATCH
-    params.n_seq_max = params.n_outputs_max = settings.conversations
+    params.n_seq_max = settings.conversations
+    params.n_outputs_max = 2 * settings.conversations  # a feed that ends in a guess has two
     params.kv_unified = False  # in a shared cache, one sequence's NaN would reach all the others
     params.n_batch = _BATCH
     params.n_ubatch = settings.micro_batch

@@ -75,7 +75,7 @@ class CodeDecoder(TorchDecoder):
         going = draws.wanted > 0
         block = []
         for step, uniform in enumerate(draws.uniforms.split(1, dim=1)):
-            logits = self._head(self._transformer(x, rows)).float()
+            logits = self._head(self._transformer(x, rows)[:, 0]).float()
             code = draw(logits, draws, recent, uniform)
             finite = logits.isfinite().all(dim=1, keepdim=True)
             block.append(code.masked_fill(~finite, NOT_FINITE))

@@ -23,7 +23,16 @@ from omni_pipeline.backends.torch.transformer import Transformer
 from omni_pipeline.backends.torch.weights import Loader
 from omni_pipeline.errors import ContextError
 from omni_pipeline.events import Floats
-from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, generate_on_host, input_rows
+from omni_pipeline.llm.decoder import (
+    NOT_ASKED,
+    Feed,
+    Generation,
+    Output,
+    generate_on_host,
+    guess_falls_apart,
+    input_rows,
+    step_with_guess_apart,
+)
 from omni_pipeline.weights.hf_config import SparseConfig
 from omni_pipeline.weights.model_file import ModelFile
 
@@ -78,11 +87,12 @@ class TorchDecoder:
             loader = replace(loader, quant="int8")  # the head loses most by rounding
         self._head = loader.product(self._head_weight(loader))
         self._step = DeviceFunction(self._step_on_device, target, self._NAME)
-        self._capture(self._step, ((*self._example(shape), True) for shape in self._shapes))
+        self._capture(self._step, ((*self._example(shape), min(shape.length, 2)) for shape in self._shapes))
 
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
-        last_parts = self._feed_all_but_last_parts(feeds)
-        outputs: dict[int, Output] = {}
+        apart = [feed for feed in feeds if guess_falls_apart(feed, self._shapes.longest)]
+        outputs = {feed.seat: step_with_guess_apart(self, feed) for feed in apart}
+        last_parts = self._feed_all_but_last_parts([feed for feed in feeds if feed.seat not in outputs])
         for group in self._groups(last_parts):
             outputs |= self._compute(group)
         return [outputs.get(feed.seat, Output()) for feed in feeds]
@@ -113,9 +123,10 @@ class TorchDecoder:
         tokens = self._file.shape(self._TABLE)[0]
         return loader.matrix(name, tokens, self._width, rows=self._share.of(tokens))
 
-    def _step_on_device(self, x: Tensor, rows: Rows, with_logits: bool) -> tuple[Tensor, Tensor | None]:
-        hidden = self._transformer(x, rows)
-        return hidden, self._head(hidden) if with_logits else None
+    def _step_on_device(self, x: Tensor, rows: Rows, with_logits: int) -> tuple[Tensor, Tensor | None]:
+        """The hidden state at each row's last position, and the logits at its last `with_logits`."""
+        hidden = self._transformer(x, rows, max(with_logits, 1))
+        return hidden[:, -1], self._head(hidden) if with_logits else None
 
     def _feed_all_but_last_parts(self, feeds: Sequence[Feed]) -> list[Feed]:
         """Return what is left of each feed for one pass."""
@@ -136,13 +147,21 @@ class TorchDecoder:
 
     def _compute(self, feeds: Sequence[Feed]) -> dict[int, Output]:
         """One pass, and its outputs by seat."""
-        with_logits = self._target.fixed or any(feed.logits for feed in feeds)  # one graph serves both kinds
-        hidden, logits = self._step(*self._inputs(feeds), with_logits)
+        x, rows = self._inputs(feeds)
+        if self._target.fixed:  # one graph serves every kind of feed
+            with_logits = min(x.shape[1], 2)
+        elif any(feed.guessed for feed in feeds):
+            with_logits = 2
+        else:
+            with_logits = int(any(feed.logits for feed in feeds))
+        hidden, logits = self._step(x, rows, with_logits)
         outputs = {}
         for row, feed in enumerate(feeds):
             self._lengths[feed.seat] += len(feed.positions)
             outputs[feed.seat] = Output(
-                logits[row] if feed.logits else NOT_ASKED, hidden[row] if feed.hidden else NOT_ASKED
+                logits=logits[row, -1] if feed.logits else NOT_ASKED,
+                hidden=hidden[row] if feed.hidden else NOT_ASKED,
+                logits_before_guess=logits[row, 0] if feed.guessed else NOT_ASKED,
             )
         return outputs
 

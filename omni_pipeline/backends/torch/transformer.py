@@ -23,8 +23,8 @@ class Transformer:
         self._blocks = [_Block(loader, layer, dimensions, share) for layer in range(dimensions.layers)]
         self._norm = loader.vector("output_norm.weight", dimensions.width) * dimensions.logit_scale
 
-    def __call__(self, x: Tensor, rows: Rows) -> Tensor:
-        """Append [rows, length, width] to the rows' seats, and return the hidden state at each row's last position."""
+    def __call__(self, x: Tensor, rows: Rows, outputs: int = 1) -> Tensor:
+        """Append [rows, length, width] to the rows' seats. Return [rows, outputs, width]: the last hidden states."""
         dimensions = self._dimensions
         if dimensions.embedding_scale != 1:
             x = x * dimensions.embedding_scale
@@ -33,8 +33,9 @@ class Transformer:
         attend = self._attention.for_pass(rows, access)
         for block in self._blocks:
             x = block(x, rotation, attend)
-        last = (rows.counts - 1).clamp(min=0)[:, None, None].expand(-1, 1, dimensions.width)
-        return _rms_norm(x.gather(1, last)[:, 0], self._norm, dimensions.eps)
+        back = 1 if outputs == 1 else torch.arange(outputs, 0, -1, device=x.device)
+        last = (rows.counts[:, None] - back).clamp(min=0)[:, :, None].expand(-1, -1, dimensions.width)
+        return _rms_norm(x.gather(1, last), self._norm, dimensions.eps)
 
 
 class _Block:

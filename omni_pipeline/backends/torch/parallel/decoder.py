@@ -53,6 +53,15 @@ class _Rank(NamedTuple):
     process: subprocess.Popen[bytes]
 
 
+def _joined(parts: Sequence[Output]) -> Output:
+    """Each rank has the logits of its own run of tokens, and all have the hidden state."""
+    return Output(
+        logits=np.concatenate([part.logits for part in parts]),
+        hidden=parts[0].hidden,
+        logits_before_guess=np.concatenate([part.logits_before_guess for part in parts]),
+    )
+
+
 class ParallelDecoder:
     """A `Decoder`. Once a rank has failed, the others are ended, and every step raises the same error."""
 
@@ -74,9 +83,7 @@ class ParallelDecoder:
             raise
 
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
-        """Each rank has the logits of its own run of tokens, and all have the hidden state."""
-        by_feed = zip(*self._call("step", feeds), strict=True)
-        return [Output(np.concatenate([each.logits for each in parts]), parts[0].hidden) for parts in by_feed]
+        return [_joined(parts) for parts in zip(*self._call("step", feeds), strict=True)]
 
     def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
         return generate_on_host(self, generations)
