@@ -16,7 +16,7 @@ BACKEND_FLAG := $(if $(BACKEND)$(filter torch,$(CHOSEN)),--backend $(CHOSEN))
 # Set-up leaves it to Python to byte-compile a library when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-SETUP_INPUTS := pyproject.toml $(wildcard scripts/*.* scripts/installer/*.py patches/*/*)
+SETUP_INPUTS := pyproject.toml $(wildcard scripts/*.* scripts/installer/*.py scripts/llama/* patches/*/*)
 
 # Set-up replaces what does not suit the host, so nothing is ready until it has finished.
 define set_up

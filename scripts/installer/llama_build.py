@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from omni_pipeline.devices.ascend.install import LLAMA_CPP_PYTHON
 from omni_pipeline.devices.ascend.patches import patch_folder
@@ -12,6 +13,7 @@ from omni_pipeline.errors import OmniError
 from scripts.installer.host import Host
 from scripts.installer.wishes import Wishes
 
+BUILD_CHANGES = Path(__file__).parents[1] / "llama"
 _OTHER_WAY = "or use BACKEND=torch, which compiles nothing"
 _FEW_MINUTES = "that takes about 5 CPU-minutes"
 
@@ -38,7 +40,11 @@ def plan_llama(accelerator: str, host: Host, wishes: Wishes) -> LlamaBuild:
         return _with_cann(host, wishes.soc_type or host.soc, flags)
     if accelerator == "cuda":
         return _with_cuda(host, flags)
-    return LlamaBuild("for the CPU", _FEW_MINUTES, flags)
+    return LlamaBuild("for the CPU", _FEW_MINUTES, flags, made_from=_changes())
+
+
+def _changes() -> str:
+    return "".join(path.read_text(encoding="utf-8") for path in sorted(BUILD_CHANGES.iterdir()))
 
 
 def _with_cann(host: Host, soc: str | None, flags: tuple[str, ...]) -> LlamaBuild:
@@ -59,7 +65,8 @@ def _with_cuda(host: Host, flags: tuple[str, ...]) -> LlamaBuild:
     # With a card in sight, llama.cpp's CMake compiles the kernels for that card alone.
     cost = "its CUDA kernels take many times the 5 CPU-minutes of the rest, and BACKEND=torch needs none of it"
     cards = host.gpus.capabilities if host.gpus else ()
-    return LlamaBuild(f"with CUDA {release}", cost, ("-DGGML_CUDA=ON", *flags), made_from=f"{release} {cards}")
+    made_from = f"{release} {cards} {_changes()}"
+    return LlamaBuild(f"with CUDA {release}", cost, ("-DGGML_CUDA=ON", *flags), made_from=made_from)
 
 
 def _nvcc_needed(gpus: Gpus, nvcc: tuple[int, int]) -> str | None:

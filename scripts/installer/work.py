@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from omni_pipeline.devices.ascend.install import LLAMA_CPP_PYTHON
-from scripts.installer.llama_build import LlamaBuild
+from scripts.installer.llama_build import BUILD_CHANGES, LlamaBuild
 from scripts.installer.plan import Plan
 from scripts.installer.steps import Command, run_steps
 from scripts.installer.venv import LLAMA_RECORD, LOGS, PIP, PYTHON, requirements
@@ -72,9 +72,8 @@ def _compile(build: LlamaBuild, scratch: Path) -> Command:
         words = [*_OURS, "patch", "--wheel", str(scratch), "--soc", build.soc]
         return Command(words, {"CMAKE_ARGS": " ".join(build.flags)})
     # CMAKE_ARGS is split at spaces, which the checkout's own path may have.
-    shorter = shutil.copy("scripts/llama-only.cmake", scratch)
-    flags = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={shorter}", *build.flags]
-    words = [*PIP, "wheel", "--verbose", "--no-deps", "--wheel-dir", str(scratch), LLAMA_CPP_PYTHON]
-    if build.flags:  # pip's cache does not know the flags, and would hand back a plain CPU build
-        words.append("--no-cache-dir")
+    changes = shutil.copytree(BUILD_CHANGES, scratch / "changes")
+    flags = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={changes}/project.cmake", *build.flags]
+    # pip's cache knows nothing of the flags or the changes, and could hand back a plain build.
+    words = [*PIP, "wheel", "--verbose", "--no-deps", "--no-cache-dir", "--wheel-dir", str(scratch), LLAMA_CPP_PYTHON]
     return Command(words, {"CMAKE_ARGS": " ".join(flags)})

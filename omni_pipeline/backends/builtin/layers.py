@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
@@ -14,14 +13,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn import functional
 
+from omni_pipeline.backends.builtin import x86_products
 from omni_pipeline.devices.choice import bind_thread, local_name
 from omni_pipeline.events import Floats
 from omni_pipeline.runtime.placement import Placement
 
 Gelu = Literal["erf", "tanh"]
 Attention = Callable[[Tensor, Tensor], Tensor]  # [row, head, size] and [row, key or value, head, size] -> [row, width]
-_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-_TYPICAL_ROWS = 100
 _NPU = "npu"
 _GELU_SLOPE = torch.tensor(math.sqrt(8 / math.pi))
 _GELU_CUBIC = math.sqrt(8 / math.pi) * 0.044715
@@ -62,25 +60,21 @@ def to_numpy(values: Tensor) -> Floats:
 
 
 class Linear:
-    """`x @ weight.T + bias`, then GELU in the form named, if any.
-
-    On x86 the weight is packed once for oneDNN; BLAS would pack it on every call.
-    """
+    """`x @ weight.T + bias`, then GELU in the form named, if any."""
 
     def __init__(self, target: Target, weight: Tensor, bias: Tensor | None = None, gelu: Gelu | None = None) -> None:
         self._dtype = target.dtype
         self._gelu = gelu
-        self._packed = target.tuned and _ONEDNN
-        self._weight = weight.to(self._dtype).contiguous()
-        self._bias = None if bias is None else bias.to(self._dtype)
+        self._packed = target.tuned and x86_products.IS_AVAILABLE
+        weight = weight.to(self._dtype).contiguous()
+        bias = None if bias is None else bias.to(self._dtype)
         if self._packed:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
+            self._product = x86_products.packed_product(weight, bias)
+        else:
+            self._product = lambda x: functional.linear(x, weight, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._packed:
-            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-        else:
-            y = functional.linear(x.to(self._dtype), self._weight, self._bias)
+        y = self._product(x.to(self._dtype))
         if self._gelu is None:
             return y
         if self._gelu == "tanh" and self._packed:  # the same curve; torch's tanh is slow on x86

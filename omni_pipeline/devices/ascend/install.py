@@ -33,7 +33,7 @@ def build_llama(tree: Path | None, soc: str | None, wheel_folder: Path | None = 
             raise OmniError(f"{tree}: not an unpacked llama-cpp-python, so pip cannot build it")
         patch_tree(tree)
         check_headers(tree, home)
-        # As scripts/llama-only.cmake: llama.cpp's "common" library is never loaded, and doubles the build.
+        # As scripts/llama/shorter.cmake: llama.cpp's "common" library is never loaded, and doubles the build.
         lean = Path(scratch, "lean.cmake")
         lean.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
         flags += ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={lean}", os.environ.get("CMAKE_ARGS", "")]

@@ -1,5 +1,4 @@
-# Shortens the build of llama-cpp-python 0.3.38. CMake reads this inside llama.cpp's project().
-# ggml, which does all the arithmetic, keeps llama.cpp's own optimisation.
+# Shortens the build. ggml, which does all the arithmetic, keeps llama.cpp's own optimisation.
 
 # llama-cpp-python forces on llama.cpp's "common" library, which its bindings never load and
 # which takes longer to compile than everything they do load.
