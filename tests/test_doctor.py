@@ -260,6 +260,24 @@ def test_a_module_that_fails_is_named_with_its_cause_and_not_as_a_disagreement(r
     assert line.endswith("llm failed: the card has no room")
 
 
+def test_verifys_last_line_gives_each_cause_once_with_its_side_and_advises_on_the_rest(refused, tiny, monkeypatch):
+    def probe(model, stage, inputs):
+        is_tried = bool(model.settings.fixed_shapes)
+        if stage == "apm" and is_tried:
+            raise RuntimeError("no such operator")
+        if stage == "vpm" and not is_tried:
+            raise OmniError("no room")
+        return {"values": np.full((1, 4), 2.0 if is_tried else 1.0)}
+
+    monkeypatch.setattr(verify, "probe", probe)
+    line = refused(
+        "verify", "-m", tiny, "--device", "cpu", "--set", "fixed_shapes=true", "--only", "apm", "vpm", "flow"
+    )
+    assert "apm, apm clip failed: RuntimeError: no such operator;" in line
+    assert "vpm failed: on the CPU's side, no room;" in line
+    assert "flow did not agree with the CPU: try " in line
+
+
 @pytest.mark.slow
 def test_a_vocoder_that_a_cards_config_leaves_on_the_cpu_is_held_to_another_library(cli, tiny):
     code, out, _ = cli("verify", "-m", tiny, "--config", ROOT / "configs/910b.toml", "--only", "vocoder")

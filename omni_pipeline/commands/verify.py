@@ -12,7 +12,7 @@ from omni_pipeline.commands.options import add_settings, read_settings
 from omni_pipeline.conformance.probes import PROBES, Arrays, probe, probed_model
 from omni_pipeline.conformance.trials import trial, worst_error
 from omni_pipeline.engine.engine import share_process
-from omni_pipeline.errors import OmniError, StageError
+from omni_pipeline.errors import OmniError
 from omni_pipeline.recipes.minicpm import Minicpm
 from omni_pipeline.settings import Settings
 from omni_pipeline.text import one_line
@@ -77,7 +77,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _verdict(failures: dict[str, str], wrong: list[str]) -> str:
     """`failures` has the cause for each row that gave nothing to compare."""
-    findings = [f"{label} failed: {cause}" for label, cause in failures.items()]
+    by_cause: dict[str, list[str]] = {}
+    for label, cause in failures.items():
+        by_cause.setdefault(cause, []).append(label)
+    findings = [f"{', '.join(labels)} failed: {cause}" for cause, labels in by_cause.items()]
     if wrong:
         advice = (
             "try flash_attention=false for a decoder on llama.cpp, precision=bfloat16 or float32 for the others, "
@@ -120,7 +123,10 @@ def _trials(model: Minicpm, stage: str) -> dict[str, Arrays]:
 def _compare(tried: Minicpm, plain: Minicpm, stage: str, inputs: Arrays) -> tuple[bool, str]:
     """Whether the two agree, and the rest of the row."""
     got, device_s = _timed(tried, stage, inputs)
-    wanted, cpu_s = _timed(plain, stage, inputs)
+    try:
+        wanted, cpu_s = _timed(plain, stage, inputs)
+    except OmniError as failure:
+        raise OmniError(f"on the CPU's side, {failure}") from failure
     error, array = worst_error(got, wanted)
     limit = _limit(tried, stage)
     agrees = error <= limit
@@ -141,8 +147,10 @@ def _timed(model: Minicpm, name: str, inputs: Arrays) -> tuple[Arrays, float]:
     def work() -> None:
         try:
             result.set_result(probe(model, name, inputs))
+        except OmniError as error:
+            result.set_exception(error)
         except Exception as error:
-            result.set_exception(error if isinstance(error, OmniError) else StageError(name, 0, error))
+            result.set_exception(OmniError(f"{type(error).__name__}: {error}"))
 
     began = time.perf_counter()
     thread = threading.Thread(target=work, name=f"omni-{name}", daemon=True)
