@@ -61,7 +61,8 @@ def step_costs(engine: Engine) -> Figures:
     def timed(calls: Sequence[Call]) -> None:
         name = threading.current_thread().name.removeprefix("omni-")
         if name == "llm":
-            name = "decode" if all(isinstance(call.item, Feed) and call.item.hidden for call in calls) else "prefill"
+            tokens = [call for call in calls if isinstance(call.item, Feed) and len(call.item.positions) == 1]
+            name = "decode" if len(tokens) == len(calls) else "prefill"
         with cpus:
             began = time.perf_counter()
             answer_calls(calls)

@@ -18,7 +18,7 @@ _TOKEN2WAV_FLOP = 121.5e9
 _SOUND_ROWS = 50
 _PATCHES = 1032
 _CODES = 25
-_UNIT_POSITIONS = 13  # an opening token, ten of sound, and two closing tokens
+_UNIT_POSITIONS = 14  # the last unit's two closing tokens, an opening token, ten of sound, and a guessed token
 _PICTURE_POSITIONS = 66
 
 
@@ -38,7 +38,7 @@ def _best_s(work: Callable[[], object]) -> float:
 
 def measure_machine(threads: int) -> Machine:
     torch.set_num_threads(threads)
-    square = torch.rand(2048, 2048)
+    square = torch.rand(2048, 2048).half().float()  # so that the quickest product takes it
     large = torch.ones(1 << 28)
     packed = Linear(Target(torch.device("cpu")), square)
     product_s = min(_best_s(lambda: square @ square), _best_s(lambda: packed(square)))

@@ -282,7 +282,7 @@ class Products(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.count += operator.overloadpacket.__name__ in ("addmm", "mm", "_linear_pointwise")
+        self.count += operator.overloadpacket.__name__ in ("addmm", "mm", "_linear_pointwise", "linear_dynamic_fp16")
         return operator(*args, **kwargs or {})
 
 

@@ -51,7 +51,7 @@ struct Share {
     int64_t end;
 };
 
-// Walks over the next outputs' weights at the pace at which the present ones are used. Past their end, a prefetch does no harm.
+// Walks over the next strip's weights while this one's are used. Past their end, a prefetch does no harm.
 struct Lookahead {
     uintptr_t address;
     int64_t pace;  // in bytes
