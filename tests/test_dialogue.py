@@ -33,7 +33,7 @@ class Names:
 class ListModel:
     """A decoder and a tokenizer. An embedding is a token's number, logits are a place, and a hidden state is both."""
 
-    seats, nan_cause = 1, ""
+    seats, nan_cause, guesses = 1, "", True
 
     def __init__(self, ids, capacity):
         self.ids, self.capacity = ids, capacity
@@ -51,6 +51,9 @@ class ListModel:
         places = np.arange(len(self.cache), dtype=np.float32)
         before = places[-2:-1] if guessed else NOT_ASKED
         return [Output(places[-1:] if logits else NOT_ASKED, state if hidden else NOT_ASKED, before)]
+
+    def takes_guess(self, after):
+        return self.guesses
 
     def length(self, seat):
         return len(self.cache)
@@ -147,6 +150,14 @@ def test_an_open_turns_first_token_rides_with_its_unit_and_is_taken_back_if_anot
     assert talk.model.cache[7:] == [CHUNK, "</unit>", "<unit>", "sound", *fed]
     assert [count for count, _, _ in talk.model.feeds] == passes
     assert decision.positions == len(talk.model.cache) + 2
+
+
+def test_a_decoder_that_would_need_a_pass_for_it_gets_no_guess():
+    talk = Talk()
+    talk.model.guesses = False
+    talk.unit(SPEAK, "a", CHUNK)
+    talk.unit(SPEAK, "b", CHUNK)
+    assert talk.model.feeds[-3:] == [(4, True, False), (1, True, True), (1, True, True)]
 
 
 def test_listening_in_an_open_turn_becomes_tts_bos():

@@ -62,8 +62,10 @@ def script(decoder, seat=0):
 
 
 def check_guesses(decoder):
-    """Beside another seat. With parts of 16, a guess after 16 positions begins a part, and after 17 it does not."""
-    for count in (1, 13, 16, 17):
+    """Beside another seat. With parts of 16, a guess after 16 positions would begin a part."""
+    assert not decoder.takes_guess(16)
+    for count in (1, 13, 15, 17):
+        assert decoder.takes_guess(count)
         for seat in range(3):
             decoder.clear(seat)
         before, after = (decoder.step([Feed(0, part, hidden=True)])[0] for part in (range(count), [9]))

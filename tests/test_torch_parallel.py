@@ -45,6 +45,7 @@ def batch(decoder):
     outputs = []
     for lengths in ((9, 20, 7), (1, 1, 1), (3, 1, 2)):
         outputs += decoder.step([Feed(seat, range(count)) for seat, count in enumerate(lengths)])
+    assert [decoder.takes_guess(after) for after in (2, 16)] == [True, False]
     (guessed,) = decoder.step([Feed(0, [4, 5, 6], guessed=True)])
     return [*(each.logits for each in outputs), guessed.logits, guessed.logits_before_guess]
 

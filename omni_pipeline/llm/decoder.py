@@ -52,6 +52,9 @@ class Decoder(Protocol):
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
         """NaN is returned and not raised, since it is one seat's fault alone."""
 
+    def takes_guess(self, after: int) -> bool:
+        """Whether a guess after so many positions would share their last pass. Only then may a feed end in one."""
+
     def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
         """Draw one token or more for each seat: as many as the decoder likes to draw without the host.
 
@@ -78,18 +81,6 @@ def generate_on_host(decoder: Decoder, generations: Sequence[Generation]) -> lis
         else []
         for each, output in zip(generations, outputs, strict=True)
     ]
-
-
-def guess_falls_apart(feed: Feed, part: int) -> bool:
-    """Whether a feed that is computed in parts of this length would have its guess alone in the last."""
-    return feed.guessed and (len(feed.positions) - 1) % part == 0
-
-
-def step_with_guess_apart(decoder: Decoder, feed: Feed) -> Output:
-    """For a guess that cannot share a pass with the position before it."""
-    (before,) = decoder.step([Feed(feed.seat, feed.positions[:-1])])
-    (last,) = decoder.step([feed._replace(positions=feed.positions[-1:], guessed=False)])
-    return last._replace(logits_before_guess=before.logits)
 
 
 def input_rows(file: ModelFile, positions: Sequence[Position], table: str = "token_embd.weight") -> Floats:

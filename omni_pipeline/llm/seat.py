@@ -25,6 +25,9 @@ class Seat:
     def length(self) -> int:
         return self._decoder.length(self._number)
 
+    def takes_guess(self, after: int) -> bool:
+        return self._decoder.takes_guess(after)
+
     def feed(
         self,
         positions: Sequence[Position],

@@ -77,6 +77,8 @@ class Window:
     def feed_and_guess(self, positions: Sequence[Position], token: int) -> Computing[Output]:
         """`feed`, with the token that is likely to come next in the same pass. If it does, `feed_token` is free."""
         self.hold(positions)
+        if not self._seat.takes_guess(len(self._held)):
+            return (yield from self.feed([]))
         output = yield from self._seat.feed([*self._take_held(), token], hidden=True, guessed=True)
         self._guess = _Guess(token, Output(output.logits, output.hidden))
         return Output(output.logits_before_guess)
@@ -92,6 +94,7 @@ class Window:
 
     def generate(self, rules: DrawRules, recent: Sequence[int], uniforms: NDArray[np.float64]) -> Computing[list[int]]:
         """Draw tokens after what is held. The last of them is held in turn, unless it is the stop token."""
+        self._take_guess_back()
         tokens = yield from self._seat.generate(self._take_held(), rules, recent, uniforms)
         self._units[-1] += len(tokens) - 1
         if tokens[-1] != rules.stop:

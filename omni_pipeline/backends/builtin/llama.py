@@ -16,17 +16,7 @@ from omni_pipeline.backends.builtin.llama_passes import Pass, plan_passes
 from omni_pipeline.devices.ggml import check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.llm.decoder import (
-    NOT_ASKED,
-    Feed,
-    Generation,
-    Output,
-    Position,
-    generate_on_host,
-    guess_falls_apart,
-    input_rows,
-    step_with_guess_apart,
-)
+from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, Position, generate_on_host, input_rows
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
@@ -74,17 +64,15 @@ class LlamaDecoder:
             raise
 
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
-        outputs: dict[int, Output] = {}
-        last_parts = []
-        for feed in feeds:
-            if guess_falls_apart(feed, self._most_rows):
-                outputs[feed.seat] = step_with_guess_apart(self, feed)
-            else:
-                last_parts.append(self._feed_all_but_last_part(feed))
+        last_parts = [self._feed_all_but_last_part(feed) for feed in feeds]
         room = [self.capacity - length for length in self._lengths]
+        outputs: dict[int, Output] = {}
         for planned in plan_passes(last_parts, room, self._most_rows, self._rows_per_pass):
             outputs |= self._compute(planned)
         return [outputs.get(feed.seat, Output()) for feed in feeds]
+
+    def takes_guess(self, after: int) -> bool:
+        return after % self._most_rows != 0
 
     def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
         return generate_on_host(self, generations)

@@ -14,15 +14,7 @@ from omni_pipeline.backends.tags import Tags
 from omni_pipeline.devices.ggml import check_arrived, check_loadable, check_splits, nan_cause
 from omni_pipeline.errors import OmniError
 from omni_pipeline.events import Floats
-from omni_pipeline.llm.decoder import (
-    NOT_ASKED,
-    Feed,
-    Generation,
-    Output,
-    generate_on_host,
-    input_rows,
-    step_with_guess_apart,
-)
+from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, generate_on_host, input_rows
 from omni_pipeline.runtime.placement import Placement
 from omni_pipeline.settings import Settings
 from omni_pipeline.weights.gguf_file import GgufFile
@@ -62,13 +54,14 @@ class OmniDecoder(ShimObject):
 
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
         (feed,) = feeds
-        if feed.guessed:
-            return [step_with_guess_apart(self, feed)]
         self._call("feed", input_rows(self._file, feed.positions).astype(np.float32), feed.logits, feed.hidden)
         self._length += len(feed.positions)
         logits = self._read("logits", self._tokens) if feed.logits else NOT_ASKED
         hidden = self._read("hidden", self._width) if feed.hidden else NOT_ASKED
         return [Output(logits, hidden)]
+
+    def takes_guess(self, after: int) -> bool:
+        return False  # the shim gives the outputs of one position in a pass
 
     def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
         return generate_on_host(self, generations)

@@ -20,6 +20,7 @@ from omni_pipeline.weights.hf_folder import HfFolder
 from omni_pipeline.weights.model_file import ModelFile
 
 if TYPE_CHECKING:
+    from omni_pipeline.backends.torch.decoder import TorchDecoder
     from omni_pipeline.backends.torch.share import Share
 
 
@@ -41,7 +42,7 @@ class TorchBackend(BuiltinBackend):
 
         return self.decoder(file, placement, Share()), tokenizer
 
-    def decoder(self, file: ModelFile, placement: Placement, share: Share) -> Decoder:
+    def decoder(self, file: ModelFile, placement: Placement, share: Share) -> TorchDecoder:
         """The LLM, or one rank's share of it, in this process."""
         from omni_pipeline.backends.torch.decoder import Features, TorchDecoder
 

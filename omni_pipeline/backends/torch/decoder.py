@@ -23,16 +23,7 @@ from omni_pipeline.backends.torch.transformer import Transformer
 from omni_pipeline.backends.torch.weights import Loader
 from omni_pipeline.errors import ContextError
 from omni_pipeline.events import Floats
-from omni_pipeline.llm.decoder import (
-    NOT_ASKED,
-    Feed,
-    Generation,
-    Output,
-    generate_on_host,
-    guess_falls_apart,
-    input_rows,
-    step_with_guess_apart,
-)
+from omni_pipeline.llm.decoder import NOT_ASKED, Feed, Generation, Output, generate_on_host, input_rows
 from omni_pipeline.weights.hf_config import SparseConfig
 from omni_pipeline.weights.model_file import ModelFile
 
@@ -47,6 +38,11 @@ class Features:
 
 
 _PLAIN = Features()
+
+
+def _most_logits(length: int) -> int:
+    """At how many of a row's positions the logits may be wanted: the last, and the one before a guess."""
+    return min(length, 2)
 
 
 class TorchDecoder:
@@ -69,7 +65,8 @@ class TorchDecoder:
         self._target = target
         self._share = features.share
         self._width = dimensions.width
-        self._shapes = Shapes(seats, min(longest, self.capacity), self.capacity, target.fixed)
+        self.longest = min(longest, self.capacity)
+        self._shapes = Shapes(seats, self.longest, self.capacity, target.fixed)
         self._lengths = [0] * seats
         self._written = [0] * seats  # the greatest length since the seat was last cleared
 
@@ -87,15 +84,17 @@ class TorchDecoder:
             loader = replace(loader, quant="int8")  # the head loses most by rounding
         self._head = loader.product(self._head_weight(loader))
         self._step = DeviceFunction(self._step_on_device, target, self._NAME)
-        self._capture(self._step, ((*self._example(shape), min(shape.length, 2)) for shape in self._shapes))
+        self._capture(self._step, ((*self._example(shape), _most_logits(shape.length)) for shape in self._shapes))
 
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
-        apart = [feed for feed in feeds if guess_falls_apart(feed, self._shapes.longest)]
-        outputs = {feed.seat: step_with_guess_apart(self, feed) for feed in apart}
-        last_parts = self._feed_all_but_last_parts([feed for feed in feeds if feed.seat not in outputs])
+        last_parts = self._feed_all_but_last_parts(feeds)
+        outputs: dict[int, Output] = {}
         for group in self._groups(last_parts):
             outputs |= self._compute(group)
         return [outputs.get(feed.seat, Output()) for feed in feeds]
+
+    def takes_guess(self, after: int) -> bool:
+        return after % self.longest != 0
 
     def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
         return generate_on_host(self, generations)
@@ -123,10 +122,10 @@ class TorchDecoder:
         tokens = self._file.shape(self._TABLE)[0]
         return loader.matrix(name, tokens, self._width, rows=self._share.of(tokens))
 
-    def _step_on_device(self, x: Tensor, rows: Rows, with_logits: int) -> tuple[Tensor, Tensor | None]:
-        """The hidden state at each row's last position, and the logits at its last `with_logits`."""
-        hidden = self._transformer(x, rows, max(with_logits, 1))
-        return hidden[:, -1], self._head(hidden) if with_logits else None
+    def _step_on_device(self, x: Tensor, rows: Rows, logit_count: int) -> tuple[Tensor, Tensor | None]:
+        """The hidden state at each row's last position, and the logits at its last `logit_count`."""
+        hidden = self._transformer(x, rows, max(logit_count, 1))
+        return hidden[:, -1], self._head(hidden) if logit_count else None
 
     def _feed_all_but_last_parts(self, feeds: Sequence[Feed]) -> list[Feed]:
         """Return what is left of each feed for one pass."""
@@ -148,13 +147,11 @@ class TorchDecoder:
     def _compute(self, feeds: Sequence[Feed]) -> dict[int, Output]:
         """One pass, and its outputs by seat."""
         x, rows = self._inputs(feeds)
-        if self._target.fixed:  # one graph serves every kind of feed
-            with_logits = min(x.shape[1], 2)
-        elif any(feed.guessed for feed in feeds):
-            with_logits = 2
+        if self._target.fixed or any(feed.guessed for feed in feeds):  # one graph serves every kind of feed
+            logit_count = _most_logits(x.shape[1])
         else:
-            with_logits = int(any(feed.logits for feed in feeds))
-        hidden, logits = self._step(x, rows, with_logits)
+            logit_count = int(any(feed.logits for feed in feeds))
+        hidden, logits = self._step(x, rows, logit_count)
         outputs = {}
         for row, feed in enumerate(feeds):
             self._lengths[feed.seat] += len(feed.positions)

@@ -77,13 +77,16 @@ class ParallelDecoder:
             self._resources.callback(os.close, memory)
             for rank, placement in enumerate(placements):
                 self._start(Job(path, settings, rank, placement, local_name(placement.device), memory, meeting))
-            self.capacity, self.nan_cause = self._collect()[0]
+            self.capacity, self.nan_cause, self._longest = self._collect()[0]
         except BaseException:
             self.close()
             raise
 
     def step(self, feeds: Sequence[Feed]) -> list[Output]:
         return [_joined(parts) for parts in zip(*self._call("step", feeds), strict=True)]
+
+    def takes_guess(self, after: int) -> bool:
+        return bool(after % self._longest)
 
     def generate(self, generations: Sequence[Generation]) -> list[list[int]]:
         return generate_on_host(self, generations)

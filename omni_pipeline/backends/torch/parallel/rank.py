@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 from omni_pipeline.backends.torch import TorchBackend
 from omni_pipeline.backends.torch.dimensions import read_dimensions
@@ -15,10 +16,12 @@ from omni_pipeline.backends.torch.shapes import MOST_POSITIONS
 from omni_pipeline.devices.ascend.fallback import refuse_cpu_fallback
 from omni_pipeline.devices.choice import bind_thread, resolve_device
 from omni_pipeline.errors import ContextError, OmniError
-from omni_pipeline.llm.decoder import Decoder
 from omni_pipeline.runtime.pipeline import return_freed_memory
 from omni_pipeline.weights.gguf_file import GgufFile
 from omni_pipeline.weights.hf_folder import HfFolder
+
+if TYPE_CHECKING:
+    from omni_pipeline.backends.torch.decoder import TorchDecoder
 
 
 def main() -> None:
@@ -34,7 +37,7 @@ def main() -> None:
     threading.Event().wait()  # to end now would look like a death, and the libraries' exits can wait for other ranks
 
 
-def _load(job: Job) -> Decoder:
+def _load(job: Job) -> TorchDecoder:
     job.placement.pin()  # before torch starts a thread or touches a weight
     device = resolve_device(job.local_device)
     bind_thread(device)
@@ -54,8 +57,8 @@ def _load(job: Job) -> Decoder:
     return decoder
 
 
-def _serve(connection: Connection, decoder: Decoder) -> None:
-    connection.send(Reply((decoder.capacity, decoder.nan_cause), [0] * decoder.seats))
+def _serve(connection: Connection, decoder: TorchDecoder) -> None:
+    connection.send(Reply((decoder.capacity, decoder.nan_cause, decoder.longest), [0] * decoder.seats))
     while True:
         method, arguments = connection.recv()
         try:
