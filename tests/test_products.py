@@ -1,7 +1,7 @@
 """Matrix products on a CPU: scripts/llama/products.cpp inside ggml, and the packed weights of the torch modules."""
 
 import ctypes
-import platform
+import os
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 
 import gguf
@@ -11,6 +11,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
+from omni_pipeline.backends.builtin import x86_products
 from omni_pipeline.backends.builtin.layers import Linear, Target
 
 LIBRARY = llama_cpp.llama_cpp._lib
@@ -46,9 +47,13 @@ def ggml_product(stored, kind, x, threads):
     return y
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86")
 def test_set_up_has_put_our_products_in_front_of_ggmls():
-    assert hasattr(LIBRARY, "ggml_own_sgemm")
+    """If this skips, the next test has tried ggml's own kernels alone."""
+    if not LIBRARY.ggml_cpu_has_avx2() or LIBRARY.ggml_cpu_has_avx512() or LIBRARY.ggml_cpu_has_avx_vnni():
+        pytest.skip("our products are for AVX2 without AVX-512 or VNNI")
+    if not os.environ.get("CI") and not hasattr(LIBRARY, "ggml_own_sgemm"):
+        pytest.skip("this llama.cpp was built without our products")
+    assert hasattr(LIBRARY, "omni_has_products")
 
 
 @pytest.mark.parametrize(
@@ -79,3 +84,11 @@ def test_packing_changes_no_weight(spoiler):
     weight[-1, -1] = spoiler
     product = Linear(Target(torch.device("cpu")), weight.clone())
     torch.testing.assert_close(product(torch.eye(40)[-1:])[0], weight[:, -1], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(not (LIBRARY.ggml_cpu_has_avx2() and x86_products.IS_AVAILABLE), reason="FBGEMM needs AVX2")
+def test_weights_that_fit_float16_stay_in_it():
+    product = Linear(Target(torch.device("cpu")), torch.full((8, 8), 0.5))
+    with torch.profiler.profile() as profile:
+        product(torch.ones(1, 8))
+    assert "quantized::linear_dynamic_fp16" in {event.name for event in profile.events()}

@@ -44,7 +44,8 @@ def plan_llama(accelerator: str, host: Host, wishes: Wishes) -> LlamaBuild:
 
 
 def _changes() -> str:
-    return "".join(path.read_text(encoding="utf-8") for path in sorted(BUILD_CHANGES.iterdir()))
+    files = [*BUILD_CHANGES.glob("*.cmake"), *BUILD_CHANGES.glob("*.cpp")]
+    return "".join(path.read_text(encoding="utf-8") for path in sorted(files))
 
 
 def _with_cann(host: Host, soc: str | None, flags: tuple[str, ...]) -> LlamaBuild:

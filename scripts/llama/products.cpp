@@ -225,6 +225,10 @@ Kernel choose_kernel(int weights_type, int x_type, Sizes sizes) {
 
 extern "C" {
 
+#ifdef HAS_PRODUCTS
+bool omni_has_products = true;  // the symbol tells this build from one without the kernels
+#endif
+
 // ggml's llamafile_sgemm, under the name that project.cmake gives it.
 bool ggml_own_sgemm(
     const ggml_compute_params *, int64_t, int64_t, int64_t, const void *, int64_t, const void *, int64_t, void *,
