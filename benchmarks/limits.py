@@ -20,6 +20,7 @@ _PATCHES = 1032
 _CODES = 25
 _UNIT_POSITIONS = 14  # the last unit's two closing tokens, an opening token, ten of sound, and a guessed token
 _PICTURE_POSITIONS = 66
+_OUTPUT_ROWS = 2  # of a prefill: the last row, and the guessed one
 
 
 class Machine(NamedTuple):
@@ -62,10 +63,13 @@ def least_ms(bundle: Bundle, machine: Machine, positions: float, *, pictures: bo
         encode += 2 * _PATCHES * _size(vision, "v.blk.")[0] + attention
     llm, llm_bytes = _size(bundle.llm, "blk.")
     _, head_bytes = _size(bundle.llm, "output.")
+    # llama.cpp runs the last layer's feed-forward only for the rows whose output is asked for.
+    last_forward, _ = _size(bundle.llm, f"blk.{bundle.llm.count('blk.') - 1}.ffn_")
+    prefill = 2 * (llm - last_forward) * prefilled + 2 * last_forward * _OUTPUT_ROWS
     tts, tts_bytes = _size(bundle["tts"], "blk.", "head_code.")
     work = {
         "Encode": (encode, 0.0),
-        "Prefill": (2 * llm * prefilled, llm_bytes + head_bytes),
+        "Prefill": (prefill, llm_bytes + head_bytes),
         "Decode": (2 * llm * tokens, tokens * (llm_bytes + head_bytes)),
         "TTS": (2 * tts * _CODES, _CODES * tts_bytes),
         "Token2Wav": (_TOKEN2WAV_FLOP, 0.0),
