@@ -129,6 +129,16 @@ def test_seats_fit_in_what_the_weights_leave(cli, tiny, monkeypatch):
     assert "and 5 fit" in cli("doctor", "-m", tiny, "--device", "cpu")[1]
 
 
+@pytest.mark.parametrize(
+    ("machine", "fixed_shapes", "value_bytes"), [("x86_64", None, 2), ("x86_64", True, 4), ("aarch64", None, 4)]
+)
+def test_f16_weights_count_as_the_torch_backend_holds_them(tiny, monkeypatch, machine, fixed_shapes, value_bytes):
+    model = find_model(Settings(model=tiny, backend="torch", device="cpu", fixed_shapes=fixed_shapes))
+    matrices = [info for name, info in model.bundle.llm.tensors.items() if len(info.shape) == 2 and "embd" not in name]
+    monkeypatch.setattr(memory.platform, "machine", lambda: machine)
+    assert memory.weight_bytes(model, {"llm": "cpu"})["cpu"] == value_bytes * sum(info.nbytes // 2 for info in matrices)
+
+
 @pytest.mark.parametrize(("limit", "held"), [("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")])
 def test_what_a_container_holds_already_is_not_free(tmp_path, limit, held):
     path = tmp_path / "fs/cgroup" / limit

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import platform
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -158,7 +159,15 @@ def _torch_decoder_bytes(model: Minicpm | TextModel, stage: str, device: str) ->
     head = math.prod(file.shape("token_embd.weight" if stage == "llm" else "emb_code.0.weight"))
     if stage == "llm" and (quant := model.settings.llm_quant):
         return round(blocks * _TORCH_QUANT_BYTES[quant]) + head
+    if _keeps_halves(file, model.settings, device):
+        return (blocks + head) * 2
     return (blocks + head) * _value_bytes(model.settings, device)
+
+
+def _keeps_halves(file: ModelFile, settings: Settings, device: str) -> bool:
+    """On x86-64 a product in float32 leaves F16 weights as they are."""
+    on_x86 = device == "cpu" and not settings.fixed_shapes and platform.machine() == "x86_64"
+    return on_x86 and all(file.tensors[name].type_name == "F16" for name in offloaded(file, -1))
 
 
 def _decoder_bytes(file: ModelFile, device: str, layers: int, quant: str | None) -> Counter[str]:
