@@ -49,17 +49,17 @@ def ggml_product(stored, kind, x, threads):
 
 def test_set_up_has_put_our_products_in_front_of_ggmls():
     """If this skips, the next test has tried ggml's own kernels alone."""
-    if not LIBRARY.ggml_cpu_has_avx2() or LIBRARY.ggml_cpu_has_avx512() or LIBRARY.ggml_cpu_has_avx_vnni():
-        pytest.skip("our products are for AVX2 without AVX-512 or VNNI")
+    if not LIBRARY.ggml_cpu_has_avx2():
+        pytest.skip("our products need AVX2")
     if not os.environ.get("CI") and not hasattr(LIBRARY, "ggml_own_sgemm"):
         pytest.skip("this llama.cpp was built without our products")
     assert hasattr(LIBRARY, "omni_has_products")
 
 
 @pytest.mark.parametrize(
-    ("kind", "depth"), [(Kind.F16, 8), (Kind.F16, 100), (Kind.F16, 776), (Kind.Q8_0, 32), (Kind.Q8_0, 800)]
+    ("kind", "depth"), [(Kind.F16, 16), (Kind.F16, 100), (Kind.F16, 784), (Kind.Q8_0, 32), (Kind.Q8_0, 800)]
 )
-@pytest.mark.parametrize("outputs", [4, 20, 22])
+@pytest.mark.parametrize("outputs", [3, 8, 9, 22, 40])
 def test_ggml_multiplies_rightly_whatever_is_left_over_by_tiles_and_threads(kind, depth, outputs):
     """Small whole numbers, so that no order of summing rounds. A Q8_0 block with 127 in it is exact too."""
     rng = np.random.default_rng(0)
@@ -72,7 +72,7 @@ def test_ggml_multiplies_rightly_whatever_is_left_over_by_tiles_and_threads(kind
         return values
 
     weights = numbers(outputs)
-    for rows in (1, 2, 3, 4, 5, 7, 11, 12, 14, 80):
+    for rows in (1, 2, 3, 4, 5, 6, 7, 11, 12, 14, 80):
         x = numbers(rows)
         for threads in (1, 2, 3):
             assert np.array_equal(ggml_product(gguf.quantize(weights, kind), kind, x, threads), x @ weights.T)

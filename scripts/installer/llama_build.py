@@ -44,7 +44,7 @@ def plan_llama(accelerator: str, host: Host, wishes: Wishes) -> LlamaBuild:
 
 
 def _changes() -> str:
-    files = [*BUILD_CHANGES.glob("*.cmake"), *BUILD_CHANGES.glob("*.cpp")]
+    files = [path for pattern in ("*.cmake", "*.cpp", "*.h") for path in BUILD_CHANGES.glob(pattern)]
     return "".join(path.read_text(encoding="utf-8") for path in sorted(files))
 
 

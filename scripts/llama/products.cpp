@@ -1,4 +1,4 @@
-// Products of F16 or Q8_0 weights with a few rows, for AVX2. project.cmake puts them in front of ggml's own.
+// Products of F16 or Q8_0 weights with a few rows, for AVX2 and AVX-512. project.cmake puts them before ggml's own.
 //
 // ggml's kernels wait for the weights and then compute. These fetch the next weights while they compute.
 
@@ -8,18 +8,15 @@
 #include "ggml-cpu-impl.h"
 #include "ggml.h"
 
-// With AVX-512 or VNNI, ggml has wider kernels, and ours have not been measured against them.
-#if defined(__GNUC__) && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__) && !defined(__AVX512F__) && \
-    !defined(__AVXVNNI__)
+#if defined(__GNUC__) && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define HAS_PRODUCTS
-#include <immintrin.h>
+#include "vectors.h"
 
 namespace {
 
-constexpr int LANES = 8;
-constexpr int OUTPUTS = 4;  // of a strip, which is computed a tile of rows at a time
+constexpr int OUTPUTS = REGISTERS / 4;  // of a strip, which is computed a tile of rows at a time
 constexpr int CACHE_LINE = 64;
-constexpr int LEAST_ROWS_TO_WIDEN = 12;  // from about here on, F16's quicker steps pay for widening Q8_0
+constexpr int LEAST_ROWS_TO_WIDEN = LANES == 8 ? 12 : 6;  // from here on, F16's quicker steps pay for widening Q8_0
 
 template <typename Element>
 struct Matrix {
@@ -65,20 +62,21 @@ struct Lookahead {
 struct F16 {
     using Weight = uint16_t;
     using Input = float;
-    static constexpr int MOST_ROWS = 3;  // of a tile: 12 sums, 3 inputs and a weight fill the 16 registers
+    using Sum = Floats;
+    static constexpr int MOST_ROWS = 3;  // of a tile: its sums, 3 inputs and a weight all stay in registers
     static constexpr int STEP = LANES;   // elements
 
     template <int ROWS>
-    static void add_step(Matrix<const Weight> weights, Matrix<const Input> x, __m256 (&sums)[ROWS][OUTPUTS]) {
-        __m256 inputs[ROWS];
+    static void add_step(Matrix<const Weight> weights, Matrix<const Input> x, Sum (&sums)[ROWS][OUTPUTS]) {
+        Floats inputs[ROWS];
         for (int row = 0; row < ROWS; row++) {
-            inputs[row] = _mm256_loadu_ps(x[row]);
-            asm("" : "+x"(inputs[row]));  // or GCC loads it again for each output
+            inputs[row] = load(x[row]);
+            asm("" : "+v"(inputs[row]));  // or GCC loads it again for each output
         }
         for (int output = 0; output < OUTPUTS; output++) {
-            const __m256 weight = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(weights[output])));
+            const Floats weight = load(weights[output]);
             for (int row = 0; row < ROWS; row++) {
-                sums[row][output] = _mm256_fmadd_ps(inputs[row], weight, sums[row][output]);
+                sums[row][output] = multiply_add(inputs[row], weight, sums[row][output]);
             }
         }
     }
@@ -94,12 +92,9 @@ struct Q8Block {
     __m256i codes() const { return _mm256_loadu_si256(reinterpret_cast<const __m256i *>(bytes)); }
 
     void write_halves(uint16_t * halves) const {
-        const __m256 factor = scale();
+        const float factor = _cvtsh_ss(half_scale);
         for (int first = 0; first < SIZE; first += LANES) {
-            const __m128i eight = _mm_loadl_epi64(reinterpret_cast<const __m128i *>(bytes + first));
-            const __m256 values = factor * _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(eight));
-            const __m128i rounded = _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-            _mm_storeu_si128(reinterpret_cast<__m128i *>(halves + first), rounded);
+            store(halves + first, factor * load(bytes + first));
         }
     }
 };
@@ -108,11 +103,12 @@ struct Q8Block {
 struct Q8 {
     using Weight = Q8Block;
     using Input = Q8Block;
+    using Sum = __m256;
     static constexpr int MOST_ROWS = 4;
     static constexpr int STEP = 1;
 
     template <int ROWS>
-    static void add_step(Matrix<const Weight> weights, Matrix<const Input> x, __m256 (&sums)[ROWS][OUTPUTS]) {
+    static void add_step(Matrix<const Weight> weights, Matrix<const Input> x, Sum (&sums)[ROWS][OUTPUTS]) {
         for (int output = 0; output < OUTPUTS; output++) {
             const __m256i codes = weights[output]->codes();
             const __m256i sizes = _mm256_abs_epi8(codes);  // one factor must be unsigned, so the other takes its sign
@@ -142,7 +138,7 @@ void multiply_tile(
             return multiply_tile<Kind, ROWS - 1>(weights, x, y, sizes, lookahead);
         }
     }
-    __m256 sums[ROWS][OUTPUTS] = {};
+    typename Kind::Sum sums[ROWS][OUTPUTS] = {};
     Lookahead ahead = lookahead;  // a copy stays in registers
     for (int64_t column = 0; column < sizes.depth; column += Kind::STEP) {
         for (int fetch = 0; fetch < FETCHES<Kind>; fetch++) {
@@ -152,9 +148,9 @@ void multiply_tile(
     }
     lookahead = ahead;
     for (int row = 0; row < ROWS; row++) {
-        const __m256 * sum = sums[row];
-        const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(sum[0], sum[1]), _mm256_hadd_ps(sum[2], sum[3]));
-        _mm_storeu_ps(y[row], _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+        for (int output = 0; output < OUTPUTS; output += 4) {
+            store_totals(y[row] + output, sums[row] + output);
+        }
     }
 }
 
@@ -243,13 +239,16 @@ bool llamafile_sgemm(
     int y_type
 ) {
 #ifdef HAS_PRODUCTS
-    if (y_type == GGML_TYPE_F32 && outputs % OUTPUTS == 0 && rows > 0 && depth > 0) {
+    if (y_type == GGML_TYPE_F32 && outputs >= OUTPUTS && rows > 0 && depth > 0) {
         if (const auto kernel = choose_kernel(weights_type, x_type, {rows, depth})) {
             const int64_t strips = outputs / OUTPUTS;
             const int64_t first = OUTPUTS * (strips * thread->ith / thread->nth);
             const int64_t end = OUTPUTS * (strips * (thread->ith + 1) / thread->nth);
             const Matrix<float> results{static_cast<float *>(y), y_stride};
             kernel({weights, weights_stride}, {x, x_stride}, results, {rows, depth}, {first, end});
+            if (thread->ith == thread->nth - 1 && end < outputs) {  // the rest, in a strip that overlaps its last one
+                kernel({weights, weights_stride}, {x, x_stride}, results, {rows, depth}, {outputs - OUTPUTS, outputs});
+            }
             return true;
         }
     }
