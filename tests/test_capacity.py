@@ -130,12 +130,13 @@ def test_seats_fit_in_what_the_weights_leave(cli, tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("machine", "fixed_shapes", "value_bytes"), [("x86_64", None, 2), ("x86_64", True, 4), ("aarch64", None, 4)]
+    ("flags", "fixed", "value_bytes"), [("avx avx2", None, 2), ("avx avx2", True, 4), ("sse2 avx", None, 4)]
 )
-def test_f16_weights_count_as_the_torch_backend_holds_them(tiny, monkeypatch, machine, fixed_shapes, value_bytes):
-    model = find_model(Settings(model=tiny, backend="torch", device="cpu", fixed_shapes=fixed_shapes))
+def test_f16_weights_count_as_the_torch_backend_holds_them(tiny, tmp_path, monkeypatch, flags, fixed, value_bytes):
+    model = find_model(Settings(model=tiny, backend="torch", device="cpu", fixed_shapes=fixed))
     matrices = [info for name, info in model.bundle.llm.tensors.items() if len(info.shape) == 2 and "embd" not in name]
-    monkeypatch.setattr(memory.platform, "machine", lambda: machine)
+    monkeypatch.setattr(memory, "CPU_INFO", tmp_path / "cpuinfo")
+    memory.CPU_INFO.write_text(f"flags\t\t: {flags}\n")
     assert memory.weight_bytes(model, {"llm": "cpu"})["cpu"] == value_bytes * sum(info.nbytes // 2 for info in matrices)
 
 

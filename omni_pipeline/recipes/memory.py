@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import platform
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,6 +27,7 @@ from omni_pipeline.weights.model_file import ModelFile
 Devices = Mapping[str, str]  # each stage's; by default where the model is placed
 
 WORKING_BYTES = 2_000_000_000  # an allowance for the libraries and their buffers
+CPU_INFO = Path("/proc/cpuinfo")
 _CGROUP_FILES = {"memory.max": "anon", "memory/memory.limit_in_bytes": "total_rss"}  # the limit, and its statistic
 _FILES = {
     "vpm": ("vision",),
@@ -165,9 +165,10 @@ def _torch_decoder_bytes(model: Minicpm | TextModel, stage: str, device: str) ->
 
 
 def _keeps_halves(file: ModelFile, settings: Settings, device: str) -> bool:
-    """On x86-64 a product in float32 leaves F16 weights as they are."""
-    on_x86 = device == "cpu" and not settings.fixed_shapes and platform.machine() == "x86_64"
-    return on_x86 and all(file.tensors[name].type_name == "F16" for name in offloaded(file, -1))
+    """With AVX2, a product in float32 leaves F16 weights as they are."""
+    if device != "cpu" or settings.fixed_shapes or b"avx2" not in CPU_INFO.read_bytes().split():
+        return False
+    return all(file.tensors[name].type_name == "F16" for name in offloaded(file, -1))
 
 
 def _decoder_bytes(file: ModelFile, device: str, layers: int, quant: str | None) -> Counter[str]:
