@@ -67,6 +67,8 @@ def measure(command: list[str], environment: dict[str, str]) -> Figures:
         sys.exit(f"{command[0]} made no speech for frames {MEASURED}: use a seeded bundle, or a longer --interval")
     result = {stage: sum(times[stage]) / sum(times["seconds"]) for stage in STAGES}
     frames = report["frames"]
+    if len(frames) < FRAMES or not all(frame["ok"] for frame in frames):
+        sys.exit(f"{command[0]} gave up on a frame: an unchanged perf-duplex waits only 30 s for each")
     chunks = report["audio_chunks"]
     first = next(frame for frame in frames if frame["is_speak"])
     # The last record joins the report's clock to ours. The first frame is included, since it pays for a lazy start.
