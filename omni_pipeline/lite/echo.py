@@ -29,7 +29,8 @@ class EchoGuard:
 
     def learn(self, utterance: Floats) -> None:
         levels = np.sqrt(np.square(utterance.reshape(-1, STEP)).mean(1))
-        self._user = max(float(np.percentile(levels, 90)), _FADE * self._user)
+        spoken = levels[levels >= _FLOOR * levels.max()]  # or pauses would lower the level, and let more echo in
+        self._user = max(float(np.percentile(spoken, 90)), _FADE * self._user)
 
     def admits(self, step: Floats, *, playing: bool) -> bool:
         """Whether speech in this step may be the user's."""
