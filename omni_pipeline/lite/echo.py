@@ -10,6 +10,7 @@ from omni_pipeline.events import INPUT_RATE, Floats
 from omni_pipeline.lite.turns import STEP
 
 _FLOOR = 0.25  # of the user's own level: 12 dB under it
+_KNOCK = 6  # steps: a sound as short as this, and twice as loud as all the rest, is not the voice
 _RECENT = 7  # steps
 _LOUD = 4  # of those must be over the floor
 _LINGERS = 3 * INPUT_RATE // 2 // STEP  # steps after the reply: a client plays late, and a room rings
@@ -29,6 +30,8 @@ class EchoGuard:
 
     def learn(self, utterance: Floats) -> None:
         levels = np.sqrt(np.square(utterance.reshape(-1, STEP)).mean(1))
+        loudest = np.sort(levels)[-_KNOCK - 1 :]
+        levels = levels[levels <= 2 * loudest[0]]
         spoken = levels[levels >= _FLOOR * levels.max()]  # or pauses would lower the level, and let more echo in
         self._user = max(float(np.percentile(spoken, 90)), _FADE * self._user)
 
