@@ -50,6 +50,9 @@ def measure(command: list[str], environment: dict[str, str]) -> Figures:
         records = [json.loads(line) for line in timing.read_text().splitlines()]
         last_record_ms = 1000 * (timing.stat().st_mtime - launched)
         report = json.loads(Path(output, "perf_report.json").read_bytes().decode(errors="replace"))
+    frames = report["frames"]
+    if len(frames) < FRAMES or not all(frame["ok"] for frame in frames):
+        sys.exit(f"{command[0]} gave up on a frame: an unchanged perf-duplex waits only 30 s for each")
     times: defaultdict[str, list[float]] = defaultdict(list)
     for record in records:
         if record.get("cnt", record.get("src_cnt")) not in MEASURED:
@@ -66,9 +69,6 @@ def measure(command: list[str], environment: dict[str, str]) -> Figures:
     if not times["seconds"]:
         sys.exit(f"{command[0]} made no speech for frames {MEASURED}: use a seeded bundle, or a longer --interval")
     result = {stage: sum(times[stage]) / sum(times["seconds"]) for stage in STAGES}
-    frames = report["frames"]
-    if len(frames) < FRAMES or not all(frame["ok"] for frame in frames):
-        sys.exit(f"{command[0]} gave up on a frame: an unchanged perf-duplex waits only 30 s for each")
     chunks = report["audio_chunks"]
     first = next(frame for frame in frames if frame["is_speak"])
     # The last record joins the report's clock to ours. The first frame is included, since it pays for a lazy start.
