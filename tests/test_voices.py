@@ -1,5 +1,6 @@
 """New voices on the tiny bundle. Two seeded linear models stand in for the makers' ONNX files."""
 
+import re
 import shutil
 
 import numpy as np
@@ -116,6 +117,18 @@ def test_a_voice_is_heard_in_its_own_conversation_and_as_the_engines(engine, tin
     for voice, same in zip(made, (True, False), strict=True):
         with open_engine(Settings(model=tiny, device="cpu", vision=False, voice=voice)) as other:
             assert (speak(other)[0] == chosen) == same
+
+
+def test_verify_judges_the_flow_with_the_voice_that_is_named(cli, refused, tiny, made):
+    words = ("verify", "-m", tiny, "--device", "cpu", "--set", "precision=float16", "--only", "flow")
+
+    def error(*more):
+        code, out, _ = cli(*words, *more)
+        assert code == 0
+        return re.findall(r"^flow +cpu +([0-9.]+)", out, re.M)[0]
+
+    assert error("--voice", made[1]) != error()
+    assert "absent.gguf" in refused(*words, "--voice", "absent.gguf")
 
 
 @pytest.mark.slow

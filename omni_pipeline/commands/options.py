@@ -25,7 +25,9 @@ class _Choose(argparse.Action):
         args.choices = [*args.choices, *(Choice(name, value, str(flag)) for name in names)]
 
 
-def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True, seats: bool = False) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, *, conversation: bool = True, seats: bool = False, voice: bool = False
+) -> None:
     group = parser.add_argument_group("settings (a flag over a variable, over the file, over the default)")
     parser.set_defaults(choices=[])
 
@@ -54,10 +56,11 @@ def add_settings(parser: argparse.ArgumentParser, *, conversation: bool = True, 
     flag("--voice-models", "voice_models", "DIR", "the two ONNX models that turn a clip into a voice")
     if seats:
         flag("--conversations", "conversations", "N", "how many may be open at once, on one copy of the weights")
+    if conversation or voice:
+        flag("--voice", "voice", "FILE", "the voice that is heard: a prompt cache from `omni-pipeline voice`")
     if conversation:
         flag("--tts-queue", "stages.tts.queue", "N", "depth of the queue from LLM to TTS (default: 16; 1 is lockstep)")
         flag("--ref-audio", "ref_audio", "FILE", "the reference voice in the system prompt")
-        flag("--voice", "voice", "FILE", "the voice that is heard: a prompt cache from `omni-pipeline voice`")
         flag("--seed", "seed", "N", "seed of all sampling and noise (default: 42)")
         flag("--stall-timeout", "stall_timeout", "S", "when a stage is stuck (default: 10 s asleep, 300 s computing)")
         flag("--no-tts", "speech", None, "text only")

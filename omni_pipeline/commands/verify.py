@@ -28,7 +28,7 @@ _SAME = "both sides are the same code on the CPU"
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=PROBES, metavar="MODULE", help=f"of {', '.join(PROBES)}")
-    add_settings(parser, conversation=False)
+    add_settings(parser, conversation=False, voice=True)
 
 
 def run(args: argparse.Namespace) -> int:
