@@ -63,7 +63,8 @@ def nan_cause(device: str, flash_attention: bool) -> str:
         return ""
     if flash_attention:
         return f"flash_attention is the likely cause on {device}: set it to false, or set micro_batch=16"
-    return f"{device} computed wrongly though flash_attention is off: try micro_batch=16, and `omni-pipeline verify`"
+    advice = "try micro_batch=16, which `omni-pipeline verify` checks"
+    return f"{device} computed wrongly though flash_attention is off: {advice}"
 
 
 def offloaded(file: ModelFile, layers: int) -> list[str]:

@@ -60,7 +60,7 @@ class TorchDecoder:
         self.capacity = context or dimensions.context
         self.nan_cause = ""
         if target.dtype == torch.float16:
-            self.nan_cause = "float16 may have overflowed: try precision=bfloat16, and `omni-pipeline verify`"
+            self.nan_cause = "float16 may have overflowed: try precision=bfloat16, which `omni-pipeline verify` checks"
         self._file = file
         self._target = target
         self._share = features.share
@@ -79,10 +79,10 @@ class TorchDecoder:
             self._attention = Attention(self._cache, target, group)
         self._rope = Rope(dimensions, self.capacity, target.device)
         loader = Loader(file, target, features.quant)
+        head_loader = replace(loader, quant="int8") if features.quant else loader  # the head loses most by rounding
+        # First, while there is room: packing it takes a copy of gigabytes.
+        self._head = head_loader.product(self._head_weight(head_loader))
         self._transformer = Transformer(loader, dimensions, self._share, self._attention, self._rope)
-        if features.quant:
-            loader = replace(loader, quant="int8")  # the head loses most by rounding
-        self._head = loader.product(self._head_weight(loader))
         self._step = DeviceFunction(self._step_on_device, target, self._NAME)
         self._capture(self._step, ((*self._example(shape), _most_logits(shape.length)) for shape in self._shapes))
 
