@@ -8,11 +8,19 @@ from websockets.sync.client import connect
 
 from omni_pipeline import OmniError
 from omni_pipeline.server.access import parse_origin
+from omni_pipeline.server.running import listen
 
 
 def test_a_launchers_wide_host_stays_on_loopback(server):
     assert server.url.startswith("http://127.0.0.1:")
     assert "--allow-remote" in server.log
+
+
+def test_a_connection_sends_small_replies_without_delay():
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def test_paths_must_lie_under_the_roots(server, tmp_path):

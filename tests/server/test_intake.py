@@ -1,6 +1,7 @@
 """A request's media: what is taken, what is refused before any decoding, and what memory is left behind."""
 
 import io
+import math
 import socket
 from fractions import Fraction
 from types import SimpleNamespace
@@ -15,13 +16,16 @@ from PIL import Image
 from serving import CHAT_REPLY, Server, b64, until
 from test_openai_chat import ask, image, user
 
-from omni_pipeline import ContextError, Frame, OmniError, Options
+from omni_pipeline import ContextError, Frame, OmniError, Options, Settings
 from omni_pipeline.server import intake, media
 from omni_pipeline.server.demo.messages import ChatInput
+from omni_pipeline.server.host import Host
 from omni_pipeline.server.intake import Intake
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.openai.messages import read_messages
 from omni_pipeline.server.openai.realtime.listener import Listener
 from omni_pipeline.server.openai.request import Completion
+from omni_pipeline.server.seats import QueueLimits
 from omni_pipeline.server.wire import parse
 
 MB = 2**20
@@ -145,6 +149,23 @@ def test_a_hang_up_stops_the_decoding(monkeypatch):
     monkeypatch.setattr(intake, "Frame", lambda *fields: decoded.append(1) or Frame(*fields))
     with pytest.raises(OmniError, match="the client has gone"):
         read_chat(video(60, 32, 32), gone=lambda: len(decoded) == 3)
+    assert len(decoded) == 3
+
+
+def test_the_end_of_a_session_stops_its_decoding(monkeypatch):
+    host = Host(None, QueueLimits())
+    host.engine = SimpleNamespace(settings=Settings())
+    lease, decoded = Lease(host, math.inf), []
+
+    def decode(*fields):
+        decoded.append(1)
+        if len(decoded) == 3:
+            lease.close()
+        return Frame(*fields)
+
+    monkeypatch.setattr(intake, "Frame", decode)
+    with pytest.raises(OmniError, match="the client has gone"):
+        parse(ChatInput, {"messages": user(video(20, 32, 32))}).read(Options(), lease.intake(), sees=True)
     assert len(decoded) == 3
 
 

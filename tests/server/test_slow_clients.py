@@ -1,4 +1,4 @@
-"""Clients that stop reading. The server's patience is cut from 20 s to 2 s."""
+"""Clients that stop reading, or read too slowly. The server's patience is cut from 20 s to 2 s."""
 
 import json
 import socket
@@ -39,6 +39,11 @@ class Unread:
         self.protocol.send_text(json.dumps(message).encode())
         self.socket.sendall(b"".join(self.protocol.data_to_send()))
 
+    def sip(self):
+        """Read a little, and answer any ping in it."""
+        self.protocol.receive_data(self.socket.recv(256))
+        self.socket.sendall(b"".join(self.protocol.data_to_send()))
+
     def last_event(self):
         with self.socket:
             while self.protocol.close_rcvd is None:
@@ -60,5 +65,23 @@ def test_a_client_that_never_reads_loses_its_seat_and_can_still_learn_why(server
     duplex.send({"type": "input.append", "input": {"audio": b64(quiet(1))}})
     assert duplex.last_event()["reason"] == "slow_client"
     assert "has not read" in realtime.last_event()["error"]["message"]
+    talks(server)
+    assert "Traceback" not in server.log
+
+
+def test_a_client_that_reads_too_slowly_is_told_why_and_so_is_the_log(server):
+    logged = len(server.log)
+    client = Unread(server, "/backend")
+    client.send({"type": "session.init", "payload": {"config": AT_ONCE}})
+    client.send({"type": "input.append", "input": {"audio": b64(quiet(4))}})
+
+    def is_cut_off():  # at the pace of `until`, a second of speech takes ten or more to read
+        client.sip()
+        return "/backend: the client has not read what it was sent 2 s ago" in server.log[logged:]
+
+    until(is_cut_off)
+    goodbye = client.last_event()
+    assert (goodbye["type"], goodbye["reason"]) == ("session.closed", "slow_client")
+    assert "has not read" in goodbye["diagnostic"]["message"]
     talks(server)
     assert "Traceback" not in server.log
