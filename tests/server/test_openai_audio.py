@@ -11,8 +11,10 @@ import openai
 import pytest
 import soundfile
 from helpers import quiet, transcribe
-from openai_client import call, client_of, france
+from openai_client import call, client_of, france, sound
 
+from omni_pipeline.minicpm.bundle import Bundle
+from omni_pipeline.minicpm.voice_file import voice_steps, voice_tensors, write_voice
 from omni_pipeline.server.openai.scribe import _spans
 
 TEXT = "The quick brown fox jumps over the lazy dog."
@@ -67,6 +69,27 @@ def test_a_voice_is_a_file_beside_the_model(server, tiny):
             ]
     finally:
         shutil.rmtree(voices)
+
+
+def test_a_realtime_response_is_spoken_in_the_sessions_voice(server, tiny):
+    def heard(voice):
+        with call(server) as c:
+            c.update(audio={"output": {"voice": voice}})
+            c.type("Hello")
+            return sound(c.respond())
+
+    bundle, voices = Bundle(tiny), tiny.parent / "voices"
+    steps = voice_steps(bundle, bundle["prompt_cache"])
+    own = voice_tensors(bundle, bundle["prompt_cache"], steps)
+    voices.mkdir()
+    try:
+        write_voice(voices / "marin.voice.gguf", bundle, steps, own)
+        write_voice(voices / "cedar.voice.gguf", bundle, steps, own._replace(spk_cb=-own.spk_cb))
+        default, same, other = map(heard, ("alloy", "marin", "cedar"))
+    finally:
+        shutil.rmtree(voices)
+    assert np.array_equal(same, default)
+    assert not np.array_equal(other, default)
 
 
 @pytest.mark.parametrize(

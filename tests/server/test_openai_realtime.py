@@ -343,6 +343,17 @@ def test_minicpms_user_gets_a_transcript_at_the_commit(server, lite_models):
 
 
 @pytest.mark.slow
+def test_lites_user_gets_a_transcript_at_the_commit_with_no_response(lite_server):
+    with call(lite_server) as c:
+        c.update(audio={"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}})
+        c.speak(france())
+        c.api.input_audio_buffer.commit()
+        events = c.through("conversation.item.input_audio_transcription.completed")
+    assert (events[-1].item_id, events[-1].transcript) == (events[0].item_id, "What is the capital of France?")
+    assert of("response.created", events) == []
+
+
+@pytest.mark.slow
 def test_lite_finds_the_turn_and_answers_aloud(lite_server):
     with call(lite_server) as c:
         c.update(audio={"input": {"transcription": {"model": "whisper-1"}}})
