@@ -15,6 +15,7 @@ from helpers import REPLY, converse, loud, only, quiet, speech_of, text_of
 from omni_pipeline import ContextError, Decision, Frame, Interrupted, OmniError, Options, Settings, Speech, open_engine
 from omni_pipeline.backends.builtin import llama
 from omni_pipeline.llm.decoder import input_rows
+from omni_pipeline.minicpm.hearing import Hearing
 from omni_pipeline.minicpm.input_stages import ApmModule, ApmStage, VpmStage
 from omni_pipeline.minicpm.llm_stages import DuplexStage
 from omni_pipeline.minicpm.speech_stages import FlowModule, FlowStage, TtsStage, VocoderStage
@@ -177,6 +178,18 @@ def test_each_stages_pool_has_its_mask_and_its_thread_count(tiny, monkeypatch):
     assert masks.count({max(allowed)}) == 1 + 2 * 2  # the stage's thread, and two more for each of its two graphs
     assert all(mask in (allowed, {max(allowed)}) for mask in masks)
     assert counts == {ApmModule: 1, FlowModule: 2}
+
+
+def test_the_whole_clip_path_is_warm_before_the_first_conversation(tiny, monkeypatch):
+    encoded, clip = [], Hearing.clip
+
+    def noted(hearing, samples):
+        encoded.append((yield from clip(hearing, samples)))
+        return encoded[-1]
+
+    monkeypatch.setattr(Hearing, "clip", noted)
+    with engine_with(tiny, speech=False, vision=False):
+        assert encoded
 
 
 def test_ctrl_c_during_a_start_leaves_the_seat_free(engine, reference, monkeypatch):

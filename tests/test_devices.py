@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 from unittest.mock import MagicMock, call
 
 import gguf
@@ -72,6 +73,13 @@ def test_the_process_sees_one_npu(npu):
     assert npu.config.allow_internal_format is False
     with pytest.raises(OmniError, match="already uses npu:1"):
         resolve_device("npu:0")
+
+
+def test_allow_hf32_is_left_alone(npu):
+    """Setting it starts CANN's Python compiler, which fails under numpy 2."""
+    npu.conv, npu.matmul = SimpleNamespace(), SimpleNamespace()
+    assert resolve_device("npu") == "npu:0"
+    assert vars(npu.conv) == vars(npu.matmul) == {}
 
 
 @pytest.mark.parametrize(

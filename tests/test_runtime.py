@@ -310,6 +310,25 @@ def test_no_module_is_closed_while_another_computes():
     assert log == ["computed", "closed"]
 
 
+def test_modules_close_one_by_one():
+    second_began, log = threading.Event(), []
+
+    def close_first():
+        log.append("first begins")
+        second_began.wait(0.1)  # invites the second module to close meanwhile
+        log.append("first ends")
+
+    def close_second():
+        log.append("second")
+        second_began.set()
+
+    nodes = chain(forward, emit)
+    nodes[0].load.close, nodes[1].load.close = close_first, close_second
+    with running(nodes):
+        pass
+    assert log == ["first begins", "first ends", "second"]
+
+
 def test_a_call_is_answered_and_its_failure_is_raised_in_the_stage():
     def invert(numbers):
         return [1 / number for number in numbers]

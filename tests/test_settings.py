@@ -4,6 +4,7 @@ import pytest
 from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from omni_pipeline import OmniError, Settings, load_settings
 from omni_pipeline.backends.placing import place
@@ -51,6 +52,12 @@ def test_the_variable_for_one_half_of_token2wav_wins():
 def test_a_bad_file_is_refused_by_name(tmp_path, text, cause):
     with pytest.raises(OmniError, match=cause):
         load_settings(config(tmp_path, text))
+
+
+@pytest.mark.parametrize("bad", [{"device": "tpu"}, {"sampling": {"top_p": 1.5}}, {"contxt": 512}], ids=str)
+def test_bad_settings_in_python_raise_pydantics_error(bad):
+    with pytest.raises(ValidationError, match=next(iter(bad))):
+        Settings(**bad)
 
 
 def test_unknown_variables_get_one_warning(caplog):

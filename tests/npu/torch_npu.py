@@ -212,7 +212,6 @@ torch.npu = SimpleNamespace(
     set_device=set_device,
     set_compile_mode=lambda jit_compile: None,
     config=SimpleNamespace(),
-    conv=SimpleNamespace(),
     Stream=lambda device: object(),
     set_stream=lambda stream: setattr(thread, "stream", stream),
     current_stream=lambda: getattr(thread, "stream", None),
