@@ -10,6 +10,7 @@ import torch
 from fake_tools import kunpeng
 from helpers import ROOT
 
+from omni_pipeline import Settings
 from omni_pipeline.commands import doctor as command
 from omni_pipeline.commands import verify
 from omni_pipeline.commands.doctor import software
@@ -18,6 +19,8 @@ from omni_pipeline.conformance.trials import worst_error
 from omni_pipeline.devices.ascend import smi, toolkit
 from omni_pipeline.errors import OmniError
 from omni_pipeline.minicpm.bundle import FILES
+from omni_pipeline.recipes import find_model
+from omni_pipeline.recipes.memory import seat_bytes, weight_bytes
 
 pytest_plugins = ["fake_tools"]
 
@@ -309,3 +312,13 @@ def test_it_examines_the_model_that_would_run(cli, tiny, tmp_path):
     assert code and "absent.gguf" in text and "vpm" in text
     code, text, _ = cli("doctor", "--device", "cpu", "-m", tiny, "--backend", "omni")
     assert code and "llama.cpp-omni" in text
+
+
+def test_it_judges_the_llm_as_llm_quant_would_run_it(doctor, tiny, tmp_path):
+    model = find_model(Settings(model=tiny, device="cpu"))
+    as_it_is = weight_bytes(model)["cpu"] + seat_bytes(model)["cpu"]
+    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text(f"{as_it_is - 1}\n")
+    plain, quantised = (doctor("-m", tiny, "--device", "cpu", *flags)[1] for flags in ((), ("--llm-quant", "int4")))
+    assert "error memory" in plain and "to run as" not in plain
+    assert "warning memory" in quantised and "F16, to run as int4" in quantised

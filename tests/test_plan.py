@@ -173,6 +173,12 @@ def test_a_card_that_no_torch_runs_on_is_refused():
         assert "no build of torch is known to run" in refusal(host, Network(pytorch=True))
 
 
+def test_a_cuda_plan_says_that_its_build_is_long_and_how_to_avoid_it():
+    printed = str(plan(nvidia("550.54.15", (8, 0), nvcc=(12, 4)), Network(pytorch=True), with_llama=True))
+    (line,) = [line for line in printed.splitlines() if "to be compiled with CUDA 12.4" in line]
+    assert "many times the 5 CPU-minutes" in line and "BACKEND=torch" in line
+
+
 @pytest.mark.parametrize(
     ("host", "needed"),
     [

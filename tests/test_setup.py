@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -65,7 +66,7 @@ class Checkout:
     def behave(self, script):
         (self.folder / "behaviour").write_text(script)
 
-    def start(self, *words, accelerator="cpu"):
+    def start(self, *words, accelerator="cpu", stdout=subprocess.PIPE):
         (self.folder / "calls").write_text("")
         variables = {"PATH": os.environ["PATH"], "TMPDIR": str(self.temporary), "CXX": "true"}
         if accelerator:
@@ -74,7 +75,7 @@ class Checkout:
             ["make", *words],
             cwd=self.folder,
             env=variables,
-            stdout=subprocess.PIPE,
+            stdout=stdout,
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
@@ -262,6 +263,26 @@ def test_a_set_up_that_fails_leaves_nothing_marked_as_ready(checkout):
 )
 def test_progress_says_what_a_step_is_doing(line, state):
     assert state_in(["Collecting av", line, "a line that tells nothing"]) == state
+
+
+def test_a_terminal_shows_how_far_the_compiler_is(checkout):
+    # pip passes a build's output on only when it is verbose. The count of tries ends a hang.
+    checkout.behave("""if [[ $words == "pip wheel"* && $words =~ " "(-v|--verbose)" " ]]; then
+        echo "  [12/345] Building CXX object ggml.cpp.o"
+        for _ in {1..1200}; do [[ -e seen ]] || sleep 0.05; done
+    fi""")
+    screen, terminal = os.openpty()
+    process = checkout.start("setup", stdout=terminal)
+    os.close(terminal)
+    shown = b""
+    with os.fdopen(screen, "rb", buffering=0) as output, suppress(OSError):  # which is how a terminal ends
+        while more := output.read(4096):
+            shown += more
+            if b"compiling [12/345]" in shown:
+                (checkout.folder / "seen").touch()
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert b"compiling [12/345]" in shown
 
 
 def test_an_unknown_accelerator_is_refused(checkout):
