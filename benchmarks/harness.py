@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
+import psutil
 from numpy.typing import NDArray
 
 from omni_pipeline.media.wav import WavWriter
@@ -54,7 +55,8 @@ def write_wav(path: Path, samples: NDArray[Any]) -> str:
 def run_duplex(command: Sequence[str], output: Path, environment: Mapping[str, str] | None = None) -> float:
     """Run a duplex program to its end, in the folder that it writes to, and return its peak memory in MB."""
     with tempfile.TemporaryFile() as log:
-        environment = {**os.environ, **(environment or {})}
+        # As this process was started: importing our package sets variables, which would tune the other side too.
+        environment = {**psutil.Process().environ(), **(environment or {})}
         process = subprocess.Popen([*command, "-o", output], env=environment, cwd=output, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:

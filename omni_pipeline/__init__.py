@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from omni_pipeline.runtime import openmp as _openmp
+
 if TYPE_CHECKING:
     from omni_pipeline.engine.chat import Chat
     from omni_pipeline.engine.conversation import Conversation
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from omni_pipeline.runtime.stage import Event, Interrupted
     from omni_pipeline.settings import Settings
     from omni_pipeline.settings.loading import load_settings
+
+_openmp.spin_at_barriers()
 
 __version__ = "0.1.0"
 __all__ = [
