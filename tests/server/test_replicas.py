@@ -20,6 +20,8 @@ from serving import CHAT_REPLY, Server, until
 from omni_pipeline import OmniError, Settings
 from omni_pipeline.server.replicas import binding
 from omni_pipeline.server.replicas.binding import Allotment, allot, share
+from omni_pipeline.server.replicas.replica import Status
+from omni_pipeline.server.replicas.slot import Slot
 
 LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 ONE_SEAT = ("--conversations", 1, "--queue-size", 0)
@@ -141,6 +143,7 @@ def test_a_replica_on_an_existing_cluster(tiny, linked_tiny, tmp_path, ray_env):
             with ThreadPoolExecutor(8) as pool:
                 assert list(pool.map(complete, [server] * 8)) == [CHAT_REPLY] * 8
             with server.session(mode="turn_based") as client:
+                until(lambda: server.http.get("/status").json()["free_seats"] == 4)  # an open chat holds no seat
                 with ExitStack() as calls:
                     created = [calls.enter_context(server.session()).created for _ in range(5)]
                 assert [each.get("reason") for each in created] == [None] * 4 + ["backend_busy"]
@@ -185,6 +188,12 @@ def test_a_wrong_cluster_address_is_one_line(refused, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         for address, cause in ((f"127.0.0.1:{closed.getsockname()[1]}", "refused"), ("auto", "HOST:PORT")):
             assert cause in refused("serve", "--port", 0, "--replicas", 1, "--ray-address", address)
+
+
+def test_a_late_report_of_idle_connections_does_not_hide_a_new_call():
+    slot = Slot("replica", Allotment(None), status=Status(idle=frozenset({"ended", "chat", "upload"})))
+    slot.connections = {"chat": True, "upload": False, "new call": True, "new request": False}
+    assert (slot.load, slot.sockets) == (2, 1)
 
 
 def test_each_replica_gets_a_card_or_a_place_on_a_machine():

@@ -7,7 +7,6 @@ import logging
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,9 @@ from omni_pipeline.errors import OmniError
 from omni_pipeline.runtime.placement import format_cpus
 from omni_pipeline.server.errors import RequestError
 from omni_pipeline.server.metrics import Metrics
-from omni_pipeline.server.replicas.binding import Allotment, allot
+from omni_pipeline.server.replicas.binding import allot
 from omni_pipeline.server.replicas.replica import Replica, Status
+from omni_pipeline.server.replicas.slot import Slot
 from omni_pipeline.server.seats import HANDOVER_S, QueueLimits
 from omni_pipeline.server.service import Service
 from omni_pipeline.settings import Settings
@@ -29,31 +29,6 @@ _RETRY_S = 1
 _CLOSE_S = 20
 _CARDS: dict[str, dict[str, Any]] = {"GPU": {"num_gpus": 1}, "NPU": {"resources": {"NPU": 1}}}
 _log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Slot:
-    """A deployment of one replica, so that the front and not Serve's router chooses who gets a conversation."""
-
-    name: str
-    allotment: Allotment
-    handle: Any = None
-    status: Status = field(default_factory=Status)
-    connections: dict[str, bool] = field(default_factory=dict)  # by key: whether it is a socket, which may last
-    has_loaded: bool = False
-
-    @property
-    def up(self) -> bool:
-        return self.status.description is not None
-
-    @property
-    def load(self) -> int:
-        """Its connections that have a seat or want one."""
-        return max(len(self.connections) - self.status.idle, 0)
-
-    @property
-    def sockets(self) -> int:
-        return sum(self.connections.values()) - self.status.idle
 
 
 class Fleet(Service):

@@ -18,7 +18,8 @@ from omni_pipeline.server.access import KEY_PROTOCOL, Access
 from omni_pipeline.server.app import add_guards, bare_app
 from omni_pipeline.server.errors import RequestError, log_refusal
 from omni_pipeline.server.replicas.farewell import farewell, refuse
-from omni_pipeline.server.replicas.fleet import Fleet, Slot
+from omni_pipeline.server.replicas.fleet import Fleet
+from omni_pipeline.server.replicas.slot import Slot
 from omni_pipeline.server.wire import SEND_S, SlowClientError
 
 _CONVERSATIONS = {

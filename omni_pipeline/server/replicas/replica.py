@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from starlette.types import Message, Scope
 
@@ -16,6 +19,7 @@ from omni_pipeline.server.access import Access
 from omni_pipeline.server.app import create_app
 from omni_pipeline.server.errors import message_of
 from omni_pipeline.server.host import Host
+from omni_pipeline.server.lease import Lease
 from omni_pipeline.server.replicas.binding import Allotment, settle_in
 from omni_pipeline.server.replicas.cluster import confine_replica
 from omni_pipeline.server.seating import describe_seats
@@ -24,6 +28,7 @@ from omni_pipeline.settings import Settings
 
 _LOOK_S = 0.1
 _QUEUE = 8  # messages, each way
+_KEY: ContextVar[str] = ContextVar("key")  # the front's name for the connection that is being served
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,27 @@ class Status:
     seats: str = ""  # their number and cost, in words
     taken: int = 0  # seats
     waiting: int = 0  # requests
-    idle: int = 0  # connections that need no seat, or would give theirs up
+    # The connections that need no seat, or would give theirs up. By key, since the front may have newer ones by now.
+    idle: frozenset[str] = frozenset()
     refused: int = 0  # clients, since it started
+
+
+class KeyedHost(Host):
+    """It knows which connection each lease belongs to."""
+
+    def __init__(self, load: Callable[[], Engine], limits: QueueLimits) -> None:
+        super().__init__(load, limits)
+        self._keys: WeakKeyDictionary[Lease, str] = WeakKeyDictionary()
+
+    async def lease(self, idle_s: float = math.inf) -> Lease:
+        lease = await super().lease(idle_s)
+        self._keys[lease] = _KEY.get()
+        return lease
+
+    def idle_keys(self) -> frozenset[str]:
+        queued = self.seats.queued
+        idle = [lease for lease in self.leases.values() if (lease.expired if lease.seated else lease not in queued)]
+        return frozenset(self._keys[lease] for lease in idle)
 
 
 class Replica:
@@ -49,7 +73,7 @@ class Replica:
             self._seats = describe_seats(engine.settings)
             return engine
 
-        self._host = Host(load, limits)
+        self._host = KeyedHost(load, limits)
         self._app = create_app(self._host, Access(), files=False)  # the front has checked the client
         self._inboxes: dict[str, asyncio.Queue[Message]] = {}
         self._reported = False
@@ -66,15 +90,14 @@ class Replica:
         last = None
         process = f"process {os.getpid()} on {socket.gethostname()}"
         while not host.failure:
-            queued = host.seats.queued
             status = Status(
                 process,
                 None if host.state == "loading" else host.description,
                 None if host.state == "loading" else host.about,
                 seats=self._seats,
                 taken=len(host.seats.holders),
-                waiting=len(queued),
-                idle=sum(lease.expired if lease.seated else lease not in queued for lease in host.leases.values()),
+                waiting=len(host.seats.queued),
+                idle=host.idle_keys(),
                 refused=host.seats.refused,
             )
             if status != last:
@@ -93,6 +116,7 @@ class Replica:
         inbox.put_nowait(first)
 
         async def run() -> None:
+            _KEY.set(key)
             try:
                 await self._app(scope, inbox.get, outbox.put)
             finally:
