@@ -333,18 +333,9 @@ def test_events_are_read_while_a_response_is_stuck(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_minicpms_user_gets_a_transcript_at_the_commit(server, lite_models):
-    with call(server) as c:
-        c.update(audio={"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}})
-        c.speak(france())
-        c.api.input_audio_buffer.commit()
-        events = c.through("conversation.item.input_audio_transcription.completed")
-    assert (events[-1].item_id, events[-1].transcript) == (events[0].item_id, "What is the capital of France?")
-
-
-@pytest.mark.slow
-def test_lites_user_gets_a_transcript_at_the_commit_with_no_response(lite_server):
-    with call(lite_server) as c:
+@pytest.mark.parametrize("which", ["server", "lite_server"], ids=["minicpm", "lite"])
+def test_the_user_gets_a_transcript_at_the_commit_with_no_response(request, which, lite_models):
+    with call(request.getfixturevalue(which)) as c:
         c.update(audio={"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}})
         c.speak(france())
         c.api.input_audio_buffer.commit()
