@@ -15,3 +15,9 @@ def test_the_floor_is_12_db_under_the_users_voice_whatever_they_paused_or_knocke
     guard.learn(np.repeat([0.2] * 7 + knock + [0.1] * 20 + [0.001] * silent_steps, STEP).astype(np.float32))
     verdicts = [guard.admits(np.full(STEP, 0.2 * share, np.float32), playing=True) for _ in range(7)]
     assert verdicts[-1] is admitted
+
+
+def test_a_turn_of_one_short_word_is_no_knock():
+    guard = EchoGuard()
+    guard.learn(np.repeat([0.001] * 10 + [0.2] * 5 + [0.02] * 2 + [0.001] * 6, STEP).astype(np.float32))
+    assert not any(guard.admits(np.full(STEP, 0.2 * 0.23, np.float32), playing=True) for _ in range(7))

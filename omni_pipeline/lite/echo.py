@@ -30,8 +30,8 @@ class EchoGuard:
 
     def learn(self, utterance: Floats) -> None:
         levels = np.sqrt(np.square(utterance.reshape(-1, STEP)).mean(1))
-        loudest = np.sort(levels)[-_KNOCK - 1 :]
-        levels = levels[levels <= 2 * loudest[0]]
+        knock = min(_KNOCK, len(levels) // 5)  # a turn of one word is hardly longer than a knock
+        levels = levels[levels <= 2 * np.sort(levels)[-knock - 1]]
         spoken = levels[levels >= _FLOOR * levels.max()]  # or pauses would lower the level, and let more echo in
         self._user = max(float(np.percentile(spoken, 90)), _FADE * self._user)
 
