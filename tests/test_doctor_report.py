@@ -1,6 +1,7 @@
 """`doctor --report`: what it gathers, and what it must leave out."""
 
 import json
+import os
 import socket
 import sys
 
@@ -57,6 +58,7 @@ def test_the_report_has_what_helps_and_no_secret(cli, fake_smi, tiny, tmp_path, 
     assert {"level": "ok", "check": "CANN", "detail": "8.5.1, in ~/cann", "mend": None} in report["findings"]
     assert report["variables"]["ASCEND_RT_VISIBLE_DEVICES"] == "1"
     assert "-DGGML_CCACHE=OFF" in report["variables"]["CMAKE_ARGS"]
+    assert {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys() <= report["variables"].keys()
     assert any("910B4" in line for line in report["commands"]["npu-smi info"])
     assert "does not support" in report["commands"]["npu-smi info -t health -i 7"][0]
     assert "507015" in report["files"]["~/ascend/log/debug/plog/plog-7.log"][0]

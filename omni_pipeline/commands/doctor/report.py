@@ -26,7 +26,19 @@ _KIND = "omni_pipeline doctor report"
 _VERSION = 1
 
 # Only the variables that change how a card or a library behaves. Ours show in the settings.
-_VARIABLE_PREFIXES = ("ASCEND_", "ACL_", "GGML_", "LLAMA_", "TORCH_", "PYTORCH_", "CUDA_", "NVIDIA_", "OMP_")
+_VARIABLE_PREFIXES = (
+    "ASCEND_",
+    "ACL_",
+    "GGML_",
+    "LLAMA_",
+    "TORCH_",
+    "PYTORCH_",
+    "CUDA_",
+    "NVIDIA_",
+    "OMP_",
+    "GOMP_",
+    "KMP_",
+)
 _VARIABLES = ("CMAKE_ARGS", "CPU_AFFINITY_CONF", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "TASK_QUEUE_ENABLE")
 _HOST_FILES = ("/etc/os-release", "/usr/local/Ascend/driver/version.info", "/proc/driver/nvidia/version")
 _LAST_LINES = 60  # of a file
